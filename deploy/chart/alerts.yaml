@@ -1,0 +1,59 @@
+groups:
+  - name: consul-redirect
+    rules:
+      # Refusals rather than a missing backend: some nodes never run an agent, and nothing calls one there.
+      - alert: ConsulRedirectRefusingCalls
+        expr: rate(consul_redirect_calls_total{outcome="refused"}[2m]) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Calls to {{ $labels.frontend }} are refused, as rule {{ $labels.rule }} has no backend there.
+          description: Run `consul-redirect status` in the node's loader pod for the reason.
+      - alert: ConsulRedirectWouldRefuseCalls
+        expr: rate(consul_redirect_calls_total{outcome="would_refuse"}[2m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Rule {{ $labels.rule }} only observes, but would refuse calls to {{ $labels.frontend }}.
+          description: Check the rule's namespace and selector before you switch to mode=redirect.
+      - alert: ConsulRedirectLoaderDown
+        expr: up{job="JOB"} == 0 or consul_redirect_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The loader at {{ $labels.instance }} is down or not ready.
+          description: Redirects in place still work, but will not follow a new agent pod.
+      - alert: ConsulRedirectViewStale
+        expr: consul_redirect_view_age_seconds > 300
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The loader at {{ $labels.instance }} has not heard from the API server for five minutes.
+          description: Redirects in place still work, but will not follow a new agent pod.
+      - alert: ConsulRedirectConfigInvalid
+        expr: consul_redirect_config_valid == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The loader at {{ $labels.instance }} cannot read its rules and keeps the old ones.
+          description: Run `consul-redirect status` in the node's loader pod for the line at fault.
+      - alert: ConsulRedirectApplyFailing
+        expr: rate(consul_redirect_apply_errors_total[2m]) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The loader at {{ $labels.instance }} cannot write its plan to the kernel.
+          description: Run `consul-redirect doctor` in the node's loader pod.
+      - alert: ConsulRedirectUnsupportedCni
+        expr: consul_redirect_unsupported_frontends > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The CNI's own eBPF programs bypass the packet path at {{ $labels.instance }}.
+          description: UDP and callers from off the node do not work there.
+      - alert: ConsulRedirectRepairing
+        expr: increase(consul_redirect_repairs_total[15m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: Something keeps altering the pins, links or maps at {{ $labels.instance }}.
+          description: The loader repairs them, but calls can fail until it has.

@@ -1,0 +1,113 @@
+{{/* Short enough for the longest suffix to fit in a label value. */}}
+{{- define "consul-redirect.name" -}}
+{{- ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) (contains .Chart.Name .Release.Name) | trunc 52 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "consul-redirect.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "consul-redirect.labels" -}}
+{{ include "consul-redirect.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end }}
+
+{{/* What every container has. A failed one leaves its error in the pod's status, for the uninstall hook. */}}
+{{- define "consul-redirect.container" -}}
+{{- $repository := required "set image.repository to where you pushed the image, such as REGISTRY/consul-redirect" .Values.image.repository -}}
+{{- if .Values.image.digest -}}
+image: {{ printf "%s@%s" $repository .Values.image.digest | quote }}
+{{- else -}}
+image: {{ printf "%s:%v" $repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- end }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+resources:
+  {{- toYaml (.Values.resources | default dict) | nindent 2 }}
+{{- end }}
+
+{{/* What a container needs to load or remove eBPF programs. */}}
+{{- define "consul-redirect.bpfSecurity" -}}
+securityContext:
+  readOnlyRootFilesystem: true
+  runAsUser: 0
+  {{- if .Values.privileged }}
+  privileged: true
+  {{- else }}
+  privileged: false
+  capabilities:
+    drop: [ALL]
+    add: {{ toJson .Values.capabilities }}
+  {{- /* The default SELinux and AppArmor policies of container runtimes forbid writing to bpffs. */}}
+  seLinuxOptions:
+    type: spc_t
+  {{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
+  appArmorProfile:
+    type: Unconfined
+  {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- define "consul-redirect.noPrivileges" -}}
+securityContext:
+  readOnlyRootFilesystem: true
+  runAsNonRoot: true
+  runAsUser: 65534
+  allowPrivilegeEscalation: false
+  capabilities:
+    drop: [ALL]
+{{- end }}
+
+{{/* Pod labels and annotations that every pod has: the user's, and those that keep sidecars out. */}}
+{{- define "consul-redirect.podLabels" -}}
+{{ include "consul-redirect.labels" . }}
+sidecar.istio.io/inject: "false"
+kuma.io/sidecar-injection: disabled
+{{- with .Values.podLabels }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "consul-redirect.podAnnotations" -}}
+consul.hashicorp.com/connect-inject: "false"
+vault.hashicorp.com/agent-inject: "false"
+linkerd.io/inject: disabled
+{{- with .Values.podAnnotations }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* What every pod has. It starts without the pod network and without cluster DNS. */}}
+{{- define "consul-redirect.podSpec" -}}
+hostNetwork: true
+dnsPolicy: Default
+enableServiceLinks: false
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ . | quote }}
+{{- end }}
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ . | quote }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Eligible nodes; with .unselected, those that miss at least one label of nodeSelector. Terms are ORed. */}}
+{{- define "consul-redirect.affinity" -}}
+{{- $eligible := prepend (.root.Values.eligibleNodes | default list) (dict "key" "kubernetes.io/os" "operator" "In" "values" (list "linux")) -}}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        {{- if .unselected }}
+        {{- range $key, $value := .root.Values.nodeSelector }}
+        - matchExpressions:
+            {{- append $eligible (dict "key" $key "operator" "NotIn" "values" (list (toString $value))) | toYaml | nindent 12 }}
+        {{- end }}
+        {{- else }}
+        - matchExpressions:
+            {{- toYaml $eligible | nindent 12 }}
+        {{- end }}
+{{- end }}

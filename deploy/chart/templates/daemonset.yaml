@@ -1,0 +1,125 @@
+{{- $name := include "consul-redirect.name" . -}}
+{{- $address := ternary .Values.metrics.address "127.0.0.1" .Values.metrics.enabled -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "consul-redirect.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "consul-redirect.selector" . | nindent 6 }}
+      app.kubernetes.io/component: loader
+  {{- if eq .Values.mode "remove" }}
+  {{- include "consul-redirect.removal" (dict "root" . "unselected" false) | nindent 2 }}
+  {{- else }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: {{ .Values.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        {{- include "consul-redirect.podLabels" . | nindent 8 }}
+        app.kubernetes.io/component: loader
+        consul-redirect/mode: {{ .Values.mode }}
+      annotations:
+        {{- include "consul-redirect.podAnnotations" . | nindent 8 }}
+        kubectl.kubernetes.io/default-container: loader
+        {{- if .Values.metrics.enabled }}
+        prometheus.io/scrape: "true"
+        prometheus.io/port: {{ .Values.port | quote }}
+        {{- end }}
+        {{- if and (not .Values.privileged) (semverCompare "<1.30.0-0" .Capabilities.KubeVersion.Version) }}
+        container.apparmor.security.beta.kubernetes.io/loader: unconfined
+        {{- end }}
+    spec:
+      {{- include "consul-redirect.podSpec" . | nindent 6 }}
+      {{- include "consul-redirect.affinity" (dict "root" .) | nindent 6 }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector:
+        {{- range $key, $value := . }}
+        {{ $key | quote }}: {{ $value | quote }}
+        {{- end }}
+      {{- end }}
+      serviceAccountName: {{ $name }}
+      tolerations:
+        - operator: Exists
+      {{- if .Values.mountBpffs }}
+      initContainers:
+        - name: mount-bpffs
+          args: [mount-bpffs]
+          {{- include "consul-redirect.container" . | nindent 10 }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            runAsUser: 0
+            privileged: true
+          volumeMounts:
+            # The mount has to reach the node, or the pins would go with this pod.
+            - name: bpffs
+              mountPath: /sys/fs/bpf
+              mountPropagation: Bidirectional
+      {{- end }}
+      containers:
+        # No ports: on the host network a container port becomes a hostPort.
+        - name: loader
+          args:
+            - run
+            - --config=/etc/consul-redirect/rules.yaml
+            - --pin-dir={{ .Values.pinDir }}
+            - --listen={{ ternary "[::]" $address (eq $address "::") }}:{{ .Values.port }}
+            - --log-level={{ .Values.logLevel }}
+            - --log-format={{ .Values.logFormat }}
+            {{- if eq .Values.mode "observe" }}
+            - --observe
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ . | quote }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          {{- include "consul-redirect.container" . | nindent 10 }}
+          {{- include "consul-redirect.bpfSecurity" . | nindent 10 }}
+          # The startup probe is the quick one, so that a rollout does not wait for the others' periods.
+          startupProbe:
+            httpGet: {host: 127.0.0.1, port: {{ .Values.port }}, path: /healthz}
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: {{ .Values.port }}, path: /healthz}
+            periodSeconds: 20
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: {{ .Values.port }}, path: /readyz}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          volumeMounts:
+            - name: bpffs
+              mountPath: /sys/fs/bpf
+            # The container's own /sys/fs/cgroup may be a private root, or lack cgroup2 on a hybrid host.
+            - name: cgroup
+              mountPath: /host/cgroup
+              readOnly: true
+            - name: rules
+              mountPath: /etc/consul-redirect
+              readOnly: true
+      volumes:
+        - name: bpffs
+          hostPath:
+            path: /sys/fs/bpf
+        - name: cgroup
+          hostPath:
+            path: {{ .Values.cgroupRoot | quote }}
+            type: Directory
+        - name: rules
+          configMap:
+            name: {{ $name }}
+  {{- end }}

@@ -1,0 +1,87 @@
+# observe:  plan and count, but translate and refuse nothing.
+# redirect: deliver calls to the agent.
+# remove:   take all redirects off every node, whatever nodeSelector says.
+mode: redirect
+
+image:
+  # Where you pushed the image, such as REGISTRY/consul-redirect. Required.
+  repository: ""
+  # The chart's appVersion when empty.
+  tag: ""
+  # Takes the place of the tag when set.
+  digest: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# The rules, as in a --config file. Running loaders reload them. Each namespace named here must exist.
+rules:
+  - name: consul
+    namespace: consul
+    selector: app=consul,component=client
+    ports: [8500, 8501, 8502]
+
+# Run the loader only on nodes with these labels, such as a canary.
+nodeSelector: {}
+
+# Redirects outlive the loader, so a node that leaves nodeSelector would keep sending calls to the last
+# agent address that it knew. This runs the removal on every node that nodeSelector does not match.
+cleanUnselectedNodes: true
+
+# Node affinity expressions that every pod of the chart needs, the removal included. For nodes that can
+# never run it, such as virtual ones: [{key: type, operator: NotIn, values: [virtual-kubelet]}]
+eligibleNodes: []
+
+# When false, containers get only `capabilities`. The init container of mountBpffs is always privileged.
+privileged: true
+capabilities: [BPF, NET_ADMIN, PERFMON, SYS_ADMIN]
+
+# Mount bpffs at the node's /sys/fs/bpf unless it is there.
+mountBpffs: true
+# The node's cgroup2 root, or on hybrid hosts the directory that holds it.
+cgroupRoot: /sys/fs/cgroup
+# A second release in one cluster needs a pinDir and a port of its own.
+pinDir: /sys/fs/bpf/consul-redirect
+# The node port that serves /healthz, /readyz and /metrics. On loopback unless metrics.enabled.
+port: 9851
+
+logLevel: info
+logFormat: text
+# More flags for `run`, such as --uplinks=bond0.
+extraArgs: []
+# For the loader and the uninstall hook, such as KUBERNETES_SERVICE_HOST.
+extraEnv: []
+
+resources:
+  requests:
+    cpu: 5m
+    memory: 32Mi
+priorityClassName: system-node-critical
+# Redirects stay in place while a loader is replaced.
+maxUnavailable: 10%
+podLabels: {}
+podAnnotations: {}
+
+# The pre-delete hook, which runs the removal on every node before `helm uninstall` deletes anything.
+uninstallHook:
+  enabled: true
+  # Keep this below the --timeout of `helm uninstall`, five minutes by default.
+  timeoutSeconds: 180
+  # Not every taint: the hook's own pod has to land on a node that works.
+  tolerations:
+    - {key: CriticalAddonsOnly, operator: Exists}
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+
+metrics:
+  # Listen on `address` in place of loopback, and add a headless Service and prometheus.io annotations.
+  enabled: false
+  # "::" on IPv6 nodes.
+  address: 0.0.0.0
+  # These two need the Prometheus operator's CRDs.
+  serviceMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}

@@ -1,0 +1,184 @@
+# Generated from deploy/chart by deploy/manifests/generate. Replace REGISTRY; see docs/install.md.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: consul-redirect
+  namespace: "consul-redirect"
+  labels:
+    app.kubernetes.io/name: consul-redirect
+    app.kubernetes.io/instance: "consul-redirect"
+    app.kubernetes.io/version: "0.1.0"
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: consul-redirect
+  namespace: "consul-redirect"
+  labels:
+    app.kubernetes.io/name: consul-redirect
+    app.kubernetes.io/instance: "consul-redirect"
+    app.kubernetes.io/version: "0.1.0"
+data:
+  rules.yaml: |
+    rules:
+    - name: consul
+      namespace: consul
+      ports:
+      - 8500
+      - 8501
+      - 8502
+      selector: app=consul,component=client
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: consul-redirect
+  labels:
+    app.kubernetes.io/name: consul-redirect
+    app.kubernetes.io/instance: "consul-redirect"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: consul-redirect
+  labels:
+    app.kubernetes.io/name: consul-redirect
+    app.kubernetes.io/instance: "consul-redirect"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: consul-redirect
+subjects:
+  - kind: ServiceAccount
+    name: consul-redirect
+    namespace: "consul-redirect"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: consul-redirect
+  namespace: "consul"
+  labels:
+    app.kubernetes.io/name: consul-redirect
+    app.kubernetes.io/instance: "consul-redirect"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: consul-redirect
+  namespace: "consul"
+  labels:
+    app.kubernetes.io/name: consul-redirect
+    app.kubernetes.io/instance: "consul-redirect"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: consul-redirect
+subjects:
+  - kind: ServiceAccount
+    name: consul-redirect
+    namespace: "consul-redirect"
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: consul-redirect
+  namespace: "consul-redirect"
+  labels:
+    app.kubernetes.io/name: consul-redirect
+    app.kubernetes.io/instance: "consul-redirect"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: consul-redirect
+      app.kubernetes.io/instance: "consul-redirect"
+      app.kubernetes.io/component: loader
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # A node that is down must not hold up the others.
+      maxUnavailable: 100%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: consul-redirect
+        app.kubernetes.io/instance: "consul-redirect"
+        app.kubernetes.io/version: "0.1.0"
+        sidecar.istio.io/inject: "false"
+        kuma.io/sidecar-injection: disabled
+        app.kubernetes.io/component: loader
+        consul-redirect/mode: remove
+      annotations:
+        consul.hashicorp.com/connect-inject: "false"
+        vault.hashicorp.com/agent-inject: "false"
+        linkerd.io/inject: disabled
+    spec:
+      hostNetwork: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      priorityClassName: "system-node-critical"
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: kubernetes.io/os
+                    operator: In
+                    values:
+                    - linux
+      serviceAccountName: consul-redirect
+      automountServiceAccountToken: false
+      tolerations:
+        - operator: Exists
+      initContainers:
+        - name: uninstall
+          args: [uninstall, "--pin-dir=/sys/fs/bpf/consul-redirect"]
+          image: "REGISTRY/consul-redirect:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 5m
+              memory: 32Mi
+          securityContext:
+            readOnlyRootFilesystem: true
+            runAsUser: 0
+            privileged: true
+          volumeMounts:
+            - name: bpffs
+              mountPath: /sys/fs/bpf
+      containers:
+        - name: idle
+          args: [idle]
+          image: "REGISTRY/consul-redirect:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 5m
+              memory: 32Mi
+          securityContext:
+            readOnlyRootFilesystem: true
+            runAsNonRoot: true
+            runAsUser: 65534
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+      volumes:
+        - name: bpffs
+          hostPath:
+            path: /sys/fs/bpf
