@@ -1,0 +1,61 @@
+//! A lab of network namespaces and cgroups in which scenarios run the real binary.
+//!
+//! ```no_run
+//! use lab::{Lab, Reached};
+//!
+//! let lab = Lab::start();
+//! let node = lab.node().redirecting();
+//! let agent = node.agent().unready().start();
+//!
+//! assert_eq!(node.pod().dial(node.ip(), 8501), Reached(agent.id()));
+//! ```
+//!
+//! Each type in a row dereferences to the one on its right:
+//!
+//! | With an API server | Without | Runs code |
+//! |---|---|---|
+//! | [`Lab`] | [`Network`] | |
+//! | [`Node`] | [`Machine`] | [`Host`] |
+//! | [`Pod`] | [`Sandbox`] | [`Host`] |
+//!
+//! The lab needs root, and panics when a step fails. Nodes, pods and loaders last as long as their
+//! [`Lab`], whatever becomes of their handles. Nothing outlives the process; see [`scratch`].
+
+mod api;
+mod api_server;
+mod cgroup;
+mod consul;
+mod dial;
+mod host;
+mod lab;
+mod loader;
+mod machine;
+mod network;
+mod node;
+mod pki;
+mod pod;
+mod process;
+pub mod scratch;
+mod server;
+mod status;
+pub mod tools;
+mod wait;
+
+pub use api::{Api, User};
+pub use api_server::{API_PORT, API_V4, API_V6, ApiServer};
+pub use cgroup::Cgroup;
+pub use consul::{Consul, ConsulBuilder};
+pub use dial::{Connection, Greeting, Outcome, Outcome::*, Response, ask};
+pub use host::Host;
+pub use lab::Lab;
+pub use loader::{Launch, Loader};
+pub use machine::{Machine, Sandbox, Shape};
+pub use network::{Family, Network};
+pub use node::Node;
+pub use pki::{Authority, Identity};
+pub use pod::{Pod, PodBuilder};
+pub use process::{Finished, Process, Signal, finish};
+pub use serde_json::{Value, json};
+pub use server::{Id, Server};
+pub use status::{Metrics, Status};
+pub use wait::{PATIENCE, eventually, wait_for, wait_until};

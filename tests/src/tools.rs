@@ -1,0 +1,54 @@
+//! Where the product and the third-party programs are.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+/// The root of the workspace.
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+/// The binary under test: `CONSUL_REDIRECT_BIN`, or the release build.
+pub fn product() -> PathBuf {
+    let path = env::var_os("CONSUL_REDIRECT_BIN").map_or_else(
+        || workspace().join("target/release/consul-redirect"),
+        PathBuf::from,
+    );
+    assert!(
+        path.is_file(),
+        "{} is missing; run `cargo xtask build`",
+        path.display()
+    );
+    path
+}
+
+/// The API server to run: `LAB_APISERVER`, or the one in [`path`].
+pub fn api_server() -> PathBuf {
+    env::var_os("LAB_APISERVER").map_or_else(|| find("kube-apiserver"), PathBuf::from)
+}
+
+/// The `PATH` of the lab's processes: `LAB_TOOLS` first, and the `sbin` directories last.
+pub fn path() -> OsString {
+    let tools = env::var_os("LAB_TOOLS").map(PathBuf::from);
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let directories = (tools.iter())
+        .flat_map(|tools| [tools.join("bin"), tools.join("lib/cni")])
+        .chain(env::split_paths(&inherited))
+        .chain(["/usr/sbin", "/sbin", "/usr/bin", "/bin"].map(PathBuf::from));
+    env::join_paths(directories).unwrap()
+}
+
+/// Looks a program up in [`path`]. An absolute path is returned as it is.
+pub fn find(program: impl AsRef<Path>) -> PathBuf {
+    let program = program.as_ref();
+    env::split_paths(&path())
+        .map(|directory| directory.join(program))
+        .find(|candidate| candidate.is_file())
+        .unwrap_or_else(|| {
+            panic!(
+                "{} is missing; `cargo xtask test` installs it",
+                program.display()
+            )
+        })
+}

@@ -1,0 +1,3 @@
+//! The socket path: TCP from a node's own pods and processes.
+
+mod control;
