@@ -1,0 +1,75 @@
+//! An OCI image archive that holds the binary and nothing else.
+
+use anyhow::Result;
+use oci_spec::image::{
+    ANNOTATION_REF_NAME, Arch, ConfigBuilder, Descriptor, Digest, ImageConfigurationBuilder,
+    ImageIndexBuilder, ImageManifestBuilder, MediaType, OciLayoutBuilder, Os, RootFsBuilder,
+    SCHEMA_VERSION,
+};
+
+use super::VERSION;
+use super::archive::{Archive, gzip, sha256};
+
+/// On a container's default PATH, so that `kubectl exec … consul-redirect status` works.
+const DIRECTORY: &str = "usr/local/bin";
+
+pub fn archive(program: &[u8]) -> Result<Vec<u8>> {
+    let mut layer = Archive::default();
+    layer.program(format!("{DIRECTORY}/consul-redirect"), program.to_vec());
+    let layer = layer.tar()?;
+
+    let process = ConfigBuilder::default()
+        .entrypoint([format!("/{DIRECTORY}/consul-redirect")])
+        .env([format!("PATH=/{DIRECTORY}")]);
+    let root = RootFsBuilder::default()
+        .typ("layers")
+        .diff_ids([format!("sha256:{}", sha256(&layer))]);
+    let config = ImageConfigurationBuilder::default()
+        .architecture(Arch::default())
+        .os(Os::Linux)
+        .config(process.build()?)
+        .rootfs(root.build()?)
+        .build()?;
+
+    let mut image = Archive::default();
+    let manifest = ImageManifestBuilder::default()
+        .schema_version(SCHEMA_VERSION)
+        .media_type(MediaType::ImageManifest)
+        .config(blob(&mut image, MediaType::ImageConfig, json(&config)?)?)
+        .layers([blob(&mut image, MediaType::ImageLayerGzip, gzip(&layer)?)?])
+        .build()?;
+    let mut manifest = blob(&mut image, MediaType::ImageManifest, json(&manifest)?)?;
+    let names = [
+        (ANNOTATION_REF_NAME.to_owned(), VERSION.to_owned()),
+        // The name that `ctr images import` and `docker load` give it.
+        (
+            "io.containerd.image.name".to_owned(),
+            format!("localhost/consul-redirect:{VERSION}"),
+        ),
+    ];
+    manifest.set_annotations(Some(names.into()));
+
+    let index = ImageIndexBuilder::default()
+        .schema_version(SCHEMA_VERSION)
+        .media_type(MediaType::ImageIndex)
+        .manifests([manifest]);
+    let layout = OciLayoutBuilder::default().image_layout_version("1.0.0");
+    image.file("index.json", json(&index.build()?)?);
+    image.file("oci-layout", json(&layout.build()?)?);
+    image.tar()
+}
+
+fn blob(image: &mut Archive, kind: MediaType, bytes: Vec<u8>) -> Result<Descriptor> {
+    let hash = sha256(&bytes);
+    let digest: Digest = format!("sha256:{hash}").parse()?;
+    let descriptor = Descriptor::new(kind, bytes.len() as u64, digest);
+    image.file(format!("blobs/sha256/{hash}"), bytes);
+    Ok(descriptor)
+}
+
+/// With sorted keys: the annotations are a hash map, whose order changes from run to run.
+fn json(value: &impl serde::Serialize) -> Result<Vec<u8>> {
+    let mut value = serde_json::to_value(value)?;
+    value.sort_all_objects();
+    Ok(serde_json::to_vec(&value)?)
+}

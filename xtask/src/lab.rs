@@ -1,0 +1,70 @@
+//! Running the programs and tests of the `lab` crate: built as the user, run as root.
+
+use std::os::unix::process::CommandExt as _;
+use std::process::Command;
+
+use anyhow::{Context as _, Result, ensure};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::setup::{self, Need};
+use crate::{build, host};
+
+pub fn demo(sh: &Shell) -> Result<()> {
+    become_program(sh, "demo", &[Need::Lab], &[], &[])
+}
+
+pub fn bench(sh: &Shell, arguments: &[String]) -> Result<()> {
+    let needs = [Need::Lab, Need::NodePrograms];
+    become_program(sh, "bench", &needs, &["--release"], arguments)
+}
+
+/// Replaces xtask with the program, so that after Ctrl-C the prompt waits for its clean-up.
+fn become_program(
+    sh: &Shell,
+    name: &str,
+    needs: &[Need],
+    profile: &[&str],
+    arguments: &[String],
+) -> Result<()> {
+    prepare(sh, needs)?;
+    cmd!(sh, "cargo build --locked -p lab --bin {name} {profile...}").run()?;
+    let run = cargo(sh, "run")?.args(["--quiet", "--bin", name]);
+    let error = Command::from(run.args(profile).arg("--").args(arguments)).exec();
+    Err(error).context("cannot start cargo")
+}
+
+/// Installs what the lab needs, builds the product, and tells the lab where all that is.
+pub fn prepare(sh: &Shell, needs: &[Need]) -> Result<()> {
+    ensure!(
+        host::is_root() || host::find(sh, "sudo").is_some(),
+        "the lab makes namespaces and loads eBPF programs, so it needs root: install sudo, or run this as root"
+    );
+    setup::ensure(sh, needs)?;
+    if sh.var_os("CONSUL_REDIRECT_BIN").is_none() {
+        sh.set_var("CONSUL_REDIRECT_BIN", build::binary(sh)?);
+    }
+    Ok(())
+}
+
+/// `cargo run` or `cargo test` on the lab, with what it builds started as root.
+pub fn cargo<'a>(sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
+    let cargo = cmd!(sh, "cargo {subcommand} --locked -p lab");
+    if host::is_root() {
+        return Ok(cargo);
+    }
+    host::say("the lab makes namespaces and loads eBPF programs, so it runs through sudo");
+    // sudo clears the environment. A command of this shell holds the variables that xtask has set.
+    let own = Command::from(sh.cmd("env"));
+    let own = own.get_envs().map(|(name, _)| name.to_owned());
+    let names = std::env::vars_os().map(|(name, _)| name).chain(own);
+    let mut runner = vec!["sudo".to_owned(), "env".to_owned()];
+    for name in names.filter_map(|name| name.into_string().ok()) {
+        let prefixes = ["LAB_", "CONSUL_REDIRECT_", "RUST_", "PROPTEST_"];
+        if name == "PATH" || prefixes.iter().any(|prefix| name.starts_with(prefix)) {
+            runner.push(format!("{name}={}", sh.var(&name)?));
+        }
+    }
+    // A JSON array of strings is a TOML one too.
+    let runner = serde_json::to_string(&runner)?;
+    Ok(cargo.args(["--config", &format!("target.'cfg(all())'.runner={runner}")]))
+}
