@@ -146,6 +146,10 @@ impl Response {
 
 /// An HTTP client that ignores proxy settings and takes any status as an answer.
 pub(crate) fn http_client(roots: RootCerts) -> ureq::Agent {
+    #[expect(
+        deprecated,
+        reason = "ring builds in seconds, and the lab has no secrets"
+    )]
     let ring = Arc::new(rustls::crypto::ring::default_provider());
     let tls = TlsConfig::builder()
         .root_certs(roots)

@@ -20,6 +20,7 @@ pub struct Launch {
     cgroup: PathBuf,
     pin_dir: PathBuf,
     port: Option<u16>,
+    wrapper: Vec<String>,
     args: Vec<OsString>,
 }
 
@@ -33,6 +34,7 @@ impl Launch {
             cgroup: machine.root_cgroup().path().into(),
             pin_dir: machine.pin_dir(),
             port: None,
+            wrapper: Vec::new(),
             args: Vec::new(),
         }
     }
@@ -87,9 +89,17 @@ impl Launch {
         }
     }
 
+    /// Runs it through a command such as `setpriv …`, which must `exec` its last arguments.
+    pub fn under(self, wrapper: &[&str]) -> Self {
+        let wrapper = wrapper.iter().map(|word| word.to_string()).collect();
+        Self { wrapper, ..self }
+    }
+
     /// The command line of `run` or `doctor`, to be run on the node.
     pub fn command(&self, subcommand: &str) -> Command {
-        let mut command = self.machine.command(&self.binary);
+        let mut words = (self.wrapper.iter().map(OsStr::new)).chain([self.binary.as_os_str()]);
+        let mut command = self.machine.command(words.next().unwrap());
+        command.args(words);
         command.args([subcommand, "--node-name", &self.node_name]);
         command.arg("--kubeconfig").arg(&self.kubeconfig);
         command.arg("--cgroup").arg(&self.cgroup);

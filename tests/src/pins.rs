@@ -1,0 +1,157 @@
+//! What a loader left in the kernel, seen through bpftool and not through the product.
+
+use std::fs;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use crate::{Machine, Value, finish};
+
+/// The names of the socket path's programs, which are also those of their links. Sorted.
+pub const SOCKET_PROGRAMS: [&str; 4] = ["connect4", "connect6", "getpeername4", "getpeername6"];
+
+/// A program on a cgroup.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Attached {
+    pub name: String,
+    pub id: u64,
+}
+
+impl Machine {
+    /// Runs bpftool, and returns its JSON. The words of `command` are split at spaces.
+    #[track_caller]
+    pub fn bpftool(&self, command: &str) -> Value {
+        let output = finish(
+            self.command("bpftool")
+                .args(["--json", "--nomount"])
+                .args(command.split(' ')),
+        );
+        serde_json::from_str(&output.ok()).unwrap_or_default()
+    }
+
+    /// The programs on the node's root cgroup, sorted by name.
+    pub fn cgroup_programs(&self) -> Vec<Attached> {
+        let list = self.bpftool(&format!(
+            "cgroup show {}",
+            self.root_cgroup().path().display()
+        ));
+        let mut programs: Vec<_> = (list.as_array().into_iter().flatten())
+            .map(|program| Attached {
+                name: program["name"].as_str().unwrap().into(),
+                id: program["id"].as_u64().unwrap(),
+            })
+            .collect();
+        programs.sort();
+        programs
+    }
+
+    /// The path of a pin such as `maps/frontends` or `links/connect4`.
+    pub fn pin(&self, name: &str) -> PathBuf {
+        self.pin_dir().join("v1").join(name)
+    }
+
+    /// Every pin under the pin directory, sorted.
+    pub fn pins(&self) -> Vec<PathBuf> {
+        let mut pins = files(&self.pin_dir());
+        pins.sort();
+        pins
+    }
+
+    /// The TCP entries of the map `frontends`, sorted: each frontend and its backend.
+    pub fn mappings(&self) -> Vec<(SocketAddr, SocketAddr)> {
+        let mut mappings: Vec<_> = (self.entries().iter())
+            .filter(|(key, _)| key[18] == TCP)
+            .map(|(key, value)| (decode(key), decode(value)))
+            .collect();
+        mappings.sort();
+        mappings
+    }
+
+    /// Deletes a TCP frontend from the kernel's map, behind the loader's back.
+    pub fn delete_mapping(&self, frontend: SocketAddr) {
+        let (map, key) = (self.pin("maps/frontends"), words(&encode(frontend)));
+        self.bpftool(&format!("map delete pinned {} key {key}", map.display()));
+    }
+
+    /// Adds or changes a TCP frontend in the kernel's map, behind the loader's back.
+    pub fn write_mapping(&self, frontend: SocketAddr, backend: SocketAddr) {
+        let (_, mut value) = self.entries().pop().expect("an entry to copy");
+        value.splice(..ENDPOINT, encode(backend));
+        let (map, key, value) = (
+            self.pin("maps/frontends"),
+            words(&encode(frontend)),
+            words(&value),
+        );
+        self.bpftool(&format!(
+            "map update pinned {} key {key} value {value}",
+            map.display()
+        ));
+    }
+
+    fn entries(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
+        if !self.pin("maps/frontends").exists() {
+            return Vec::new();
+        }
+        let bytes = |list: &Value| {
+            let byte = |hex: &Value| u8::from_str_radix(&hex.as_str().unwrap()[2..], 16).unwrap();
+            list.as_array().unwrap().iter().map(byte).collect()
+        };
+        let dump = self.bpftool(&format!(
+            "map dump pinned {}",
+            self.pin("maps/frontends").display()
+        ));
+        let entries = dump.as_array().unwrap().iter();
+        entries
+            .map(|entry| (bytes(&entry["key"]), bytes(&entry["value"])))
+            .collect()
+    }
+}
+
+/// A key, and the start of a value: an IPv6 or v4-mapped address, a port, a protocol and a zero.
+const ENDPOINT: usize = 20;
+const TCP: u8 = 6;
+
+fn encode(endpoint: SocketAddr) -> Vec<u8> {
+    let address = match endpoint.ip() {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    [
+        &address.octets()[..],
+        &endpoint.port().to_be_bytes(),
+        &[TCP, 0],
+    ]
+    .concat()
+}
+
+fn decode(bytes: &[u8]) -> SocketAddr {
+    let address = IpAddr::from(<[u8; 16]>::try_from(&bytes[..16]).unwrap());
+    SocketAddr::new(
+        address.to_canonical(),
+        u16::from_be_bytes([bytes[16], bytes[17]]),
+    )
+}
+
+fn words(bytes: &[u8]) -> String {
+    bytes
+        .iter()
+        .map(u8::to_string)
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+fn files(directory: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(directory)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    paths
+        .flat_map(|path| {
+            if path.is_dir() {
+                files(&path)
+            } else {
+                vec![path]
+            }
+        })
+        .collect()
+}
