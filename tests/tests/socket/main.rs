@@ -1,3 +1,11 @@
 //! The socket path: TCP from a node's own pods and processes.
 
+mod backends;
+mod bad_input;
+mod consul;
 mod control;
+mod demo;
+mod frontends;
+mod invariants;
+mod logging;
+mod sockets;

@@ -1,0 +1,167 @@
+//! Damage to pins, links and map entries is repaired and counted.
+
+use std::fs;
+use std::net::SocketAddr;
+
+use lab::{Cgroup, Lab, Load, Node, Reached, SOCKET_PROGRAMS, eventually, wait_until};
+
+use crate::assert_in_order;
+
+#[track_caller]
+fn wait_for_repairs(node: &Node, kind: &str, count: usize) {
+    let repairs = || {
+        node.loader()
+            .metrics()
+            .sum("repairs_total", &[("kind", kind)])
+    };
+    eventually(repairs, count as f64);
+}
+
+#[test]
+fn flushing_the_firewall_has_no_effect() {
+    let lab = Lab::start();
+    let node = lab.node().redirecting();
+    let agent = node.agent().start();
+    node.sh("iptables -t nat -A POSTROUTING -o eth0 -j MASQUERADE");
+    let load = Load::start(&node.pod(), node.ip(), 8501);
+
+    node.sh("iptables -F; iptables -t nat -F; nft flush ruleset; conntrack -F");
+    assert_eq!(load.outcomes(), [Reached(agent.id())]);
+    assert_eq!(node.loader().metrics().sum("repairs_total", &[]), 0.0);
+}
+
+#[test]
+fn removed_pins_come_back_with_no_failed_call() {
+    let lab = Lab::start();
+    let node = lab.node().redirecting();
+    let (agent, pins) = (node.agent().start(), node.pins());
+    let load = Load::start(&node.pod(), node.ip(), 8501);
+
+    for pin in &pins {
+        fs::remove_file(pin).unwrap();
+    }
+    wait_for_repairs(&node, "pin", pins.len());
+    assert_eq!(node.pins(), pins);
+
+    // Only the pins hold the links now.
+    node.loader().kill();
+    assert_in_order(&node, &agent);
+    assert_eq!(load.outcomes(), [Reached(agent.id())]);
+}
+
+#[test]
+fn a_removed_pin_directory_comes_back_and_is_locked_again() {
+    let lab = Lab::start();
+    let node = lab.node().redirecting();
+    let (agent, pins) = (node.agent().start(), node.pins());
+    let load = Load::start(&node.pod(), node.ip(), 8501);
+
+    // A repair can get in the way of the removal.
+    wait_until("the removal", || fs::remove_dir_all(node.pin_dir()).is_ok());
+    eventually(|| node.pins(), pins);
+
+    assert_eq!(node.status()["loader_running"], true);
+    node.loader().kill();
+    assert_in_order(&node, &agent);
+    assert_eq!(load.outcomes(), [Reached(agent.id())]);
+}
+
+#[test]
+fn detached_links_are_attached_again() {
+    let lab = Lab::start();
+    let node = lab.node().redirecting();
+    let (agent, pod) = (node.agent().start(), node.pod());
+
+    for link in SOCKET_PROGRAMS {
+        node.bpftool(&format!(
+            "link detach pinned {}",
+            node.pin("links").join(link).display()
+        ));
+    }
+    wait_for_repairs(&node, "link", SOCKET_PROGRAMS.len());
+
+    node.loader().kill();
+    assert_in_order(&node, &agent);
+    assert_eq!(
+        pod.connect(node.ip(), 8501)
+            .unwrap()
+            .stream
+            .peer_addr()
+            .unwrap()
+            .ip(),
+        node.ip()
+    );
+}
+
+#[test]
+fn deleted_altered_and_added_entries_are_put_right() {
+    let lab = Lab::start();
+    let node = lab.node().redirecting();
+    let (agent, pod) = (node.agent().start(), node.pod());
+    let (frontend, wrong) = (
+        |port| SocketAddr::new(node.ip(), port),
+        SocketAddr::new(pod.ip(), 1),
+    );
+
+    node.delete_mapping(frontend(8500));
+    node.write_mapping(frontend(8501), wrong);
+    node.write_mapping(frontend(22), wrong);
+    wait_for_repairs(&node, "entry", 3);
+
+    assert_in_order(&node, &agent);
+    assert_eq!(pod.dial(node.ip(), 8501), Reached(agent.id()));
+}
+
+#[test]
+fn a_change_of_plan_is_not_counted_as_a_repair() {
+    let lab = Lab::start();
+    let node = lab.node().redirecting();
+    node.agent().start().delete();
+    let agent = node.agent().start();
+
+    // One real repair shows that a whole pass has run since.
+    node.delete_mapping((node.ip(), 8500).into());
+    eventually(|| node.dial(node.ip(), 8500), Reached(agent.id()));
+    eventually(|| node.loader().metrics().sum("repairs_total", &[]), 1.0);
+}
+
+#[test]
+fn a_new_loader_repairs_any_pin_that_was_removed_while_none_ran() {
+    let lab = Lab::start();
+    let node = lab.node().redirecting();
+    let (agent, pod, pins) = (node.agent().start(), node.pod(), node.pins());
+
+    for pin in &pins {
+        node.loader().kill();
+        fs::remove_file(pin).unwrap();
+        node.launch().start();
+
+        assert_eq!(node.pins(), pins);
+        // The kernel detaches a link shortly after its last pin goes.
+        eventually(|| node.cgroup_programs().len(), SOCKET_PROGRAMS.len());
+        assert_in_order(&node, &agent);
+        let call = pod.connect(node.ip(), 8501).unwrap();
+        assert_eq!(
+            (call.greeting.id, call.stream.peer_addr().unwrap().ip()),
+            (agent.id(), node.ip())
+        );
+    }
+}
+
+#[test]
+fn links_to_another_cgroup_are_moved_whether_or_not_it_still_exists() {
+    let lab = Lab::start();
+    for remove in [true, false] {
+        let node = lab.node();
+        let agent = node.agent().create();
+        let former = Cgroup::threaded("former");
+        node.launch().cgroup(former.path()).start().kill();
+        if remove {
+            fs::remove_dir(former.path()).unwrap();
+        }
+        node.launch().start();
+
+        assert_in_order(&node, &agent);
+        assert_eq!(node.pod().dial(node.ip(), 8501), Reached(agent.id()));
+    }
+}
