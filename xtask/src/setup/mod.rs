@@ -129,6 +129,8 @@ fn usable(sh: &Shell, program: &str) -> bool {
     };
     let output = |command: xshell::Cmd<'_>| command.ignore_stderr().read().unwrap_or_default();
     match program {
+        // It must be within one minor version of the server, so take both from one source.
+        "kubectl" => host::find(sh, "kube-apiserver").is_some(),
         // Post-renderer plugins came with Helm 4.
         "helm" => output(sh.cmd(path).args(["version", "--short"])).starts_with("v4."),
         // It goes into images and initramfs archives that have no libraries.

@@ -1,0 +1,116 @@
+//! Taking hostPort off the Consul chart with Helm 4, Helm 3 and kustomize.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use lab::{finish, scratch, tools};
+
+use crate::support::{
+    CONSUL_VERSIONS, VERSION, assert_has, consul, consul_with, deploy, dist, objects, stripped,
+    tool,
+};
+
+/// Checks a Helm that has been given the post-renderer.
+fn assert_strips(helm: impl Fn() -> Command) {
+    let rendered = finish(&mut consul_with(helm(), "https=true")).ok();
+    assert_eq!(
+        objects(&rendered),
+        objects(&stripped(&consul("https=true")))
+    );
+
+    let mut gossip = consul_with(helm(), "gossip=true");
+    let refused = finish(&mut gossip);
+    assert_eq!(refused.code, Some(1));
+    assert_has(
+        &refused.stderr,
+        "error: DaemonSet consul-client needs callers",
+    );
+    assert_has(&refused.stderr, "allowFrom");
+
+    let confirmed = finish(gossip.arg("--post-renderer-args=--off-node-callers-allowed")).ok();
+    assert_eq!(
+        objects(&confirmed),
+        objects(&stripped(&consul("gossip=true")))
+    );
+}
+
+#[test]
+fn helm_4_runs_the_packaged_plugin() {
+    let home = scratch::directory("home");
+    let helm = || {
+        let mut helm = tool("helm");
+        helm.env("HOME", &home);
+        helm
+    };
+    let plugin = dist(&format!("strip-host-ports-{VERSION}.tgz"));
+    finish(
+        helm()
+            .args(["plugin", "install", "--verify=false"])
+            .arg(plugin),
+    )
+    .ok();
+    assert_has(&finish(helm().args(["plugin", "list"])).ok(), VERSION);
+
+    assert_strips(|| {
+        let mut helm = helm();
+        helm.arg("--post-renderer=strip-host-ports");
+        helm
+    });
+}
+
+#[test]
+fn helm_3_runs_the_script_with_the_binary_on_path() {
+    let helm3 =
+        env::var_os("LAB_HELM3").expect("LAB_HELM3 is not set; run `cargo xtask test chart`");
+    assert_has(
+        &finish(tool(&helm3).args(["version", "--short"])).ok(),
+        "v3.",
+    );
+    let bin = scratch::directory("bin");
+    std::os::unix::fs::symlink(tools::product(), bin.join("consul-redirect")).unwrap();
+    let path = tools::path();
+    let path = env::join_paths([bin].into_iter().chain(env::split_paths(&path))).unwrap();
+
+    assert_strips(|| {
+        let mut helm = tool(&helm3);
+        helm.env("PATH", &path).arg("--post-renderer");
+        helm.arg(deploy("post-renderer/strip-host-ports"));
+        helm
+    });
+}
+
+#[test]
+fn the_kustomize_component_strips_every_version_and_set_of_ports() {
+    let overlay = scratch::directory("overlay");
+    finish(
+        tool("cp")
+            .arg("-r")
+            .arg(deploy("kustomize"))
+            .arg(overlay.join("strip")),
+    )
+    .ok();
+    let kustomization = "resources: [consul.yaml]\ncomponents: [strip]\n";
+    fs::write(overlay.join("kustomization.yaml"), kustomization).unwrap();
+
+    for like in CONSUL_VERSIONS {
+        for ports in [
+            "https=false",
+            "https=true,http=false",
+            "https=true,gossip=true",
+        ] {
+            let manifests = consul(&format!("like={like},{ports}"));
+            let patched = kustomize(&overlay, &manifests);
+            assert_eq!(
+                objects(&patched),
+                objects(&stripped(&manifests)),
+                "{like} {ports}"
+            );
+        }
+    }
+}
+
+fn kustomize(overlay: &Path, manifests: &str) -> String {
+    fs::write(overlay.join("consul.yaml"), manifests).unwrap();
+    finish(tool("kubectl").arg("kustomize").arg(overlay)).ok()
+}

@@ -1,0 +1,196 @@
+//! What the chart renders.
+
+use lab::{Value, finish, json, scratch};
+
+use crate::support::{
+    IMAGE, assert_has, deploy, object, objects, pod_spec, read, render, strings, template, tool,
+};
+
+const NAME: &str = "consul-redirect";
+const EVERYTHING: &str = "
+nodeSelector: {canary: true, pool: blue}
+eligibleNodes: [{key: type, operator: NotIn, values: [virtual]}]
+metrics: {enabled: true, address: '::', serviceMonitor: {enabled: true}, alerts: {enabled: true}}
+";
+
+fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
+    let lists = [&pod["initContainers"], &pod["containers"]];
+    lists.into_iter().filter_map(Value::as_array).flatten()
+}
+
+fn node_terms(pod: &Value) -> &Value {
+    &pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+}
+
+#[test]
+fn helm_lint_finds_nothing() {
+    let mut lint = tool("helm");
+    lint.args(["lint", "--strict", IMAGE]).arg(deploy("chart"));
+    finish(
+        lint.arg("--values")
+            .arg(scratch::file("values", EVERYTHING)),
+    )
+    .ok();
+}
+
+#[test]
+fn the_plain_manifests_are_current() {
+    let fresh = scratch::directory("manifests");
+    finish(tool(deploy("manifests/generate")).arg(&fresh)).ok();
+    for file in ["observe.yaml", "redirect.yaml", "remove.yaml"] {
+        let current = read(fresh.join(file)) == read(deploy("manifests").join(file));
+        assert!(
+            current,
+            "{file} is out of date; run deploy/manifests/generate"
+        );
+    }
+}
+
+#[test]
+fn no_pod_declares_a_port_or_needs_dns_or_takes_a_sidecar() {
+    let objects = render(EVERYTHING);
+    let templates = objects
+        .iter()
+        .filter_map(|object| object["spec"].get("template"));
+    assert_eq!(templates.clone().count(), 3);
+    for template in templates {
+        assert_eq!(template["spec"]["hostNetwork"], true);
+        assert_eq!(template["spec"]["dnsPolicy"], "Default");
+        assert_eq!(
+            template["spec"]["priorityClassName"],
+            "system-node-critical"
+        );
+        assert!(containers(&template["spec"]).all(|container| container["ports"].is_null()));
+        let metadata = &template["metadata"];
+        assert_eq!(
+            metadata["annotations"]["consul.hashicorp.com/connect-inject"],
+            "false"
+        );
+        assert_eq!(metadata["labels"]["sidecar.istio.io/inject"], "false");
+    }
+}
+
+#[test]
+fn each_mode_runs_its_command_under_any_taint() {
+    for (mode, command, observes) in [
+        ("observe", "run", true),
+        ("redirect", "run", false),
+        ("remove", "idle", false),
+    ] {
+        let objects = render(&format!("mode: {mode}"));
+        let pod = pod_spec(&objects, "DaemonSet", NAME);
+        let args = strings(&pod["containers"][0]["args"]);
+        assert_eq!((args[0], args.contains(&"--observe")), (command, observes));
+        assert_eq!(
+            pod["initContainers"][0]["args"][0] == "uninstall",
+            mode == "remove"
+        );
+        assert_eq!(pod["tolerations"], json!([{"operator": "Exists"}]));
+    }
+}
+
+#[test]
+fn the_removal_covers_the_nodes_that_the_selector_leaves_out() {
+    let linux = json!({"key": "kubernetes.io/os", "operator": "In", "values": ["linux"]});
+    let not = |key: &str, value: &str| json!({"key": key, "operator": "NotIn", "values": [value]});
+    let objects = render(EVERYTHING);
+    let loader = pod_spec(&objects, "DaemonSet", NAME);
+    assert_eq!(
+        loader["nodeSelector"],
+        json!({"canary": "true", "pool": "blue"})
+    );
+    let unselected = pod_spec(&objects, "DaemonSet", "consul-redirect-unselected");
+    let expected = json!([
+        {"matchExpressions": [linux, not("type", "virtual"), not("canary", "true")]},
+        {"matchExpressions": [linux, not("type", "virtual"), not("pool", "blue")]},
+    ]);
+    assert_eq!(node_terms(unselected), &expected);
+
+    let objects = render(&format!("{EVERYTHING}mode: remove"));
+    let removal = pod_spec(&objects, "DaemonSet", NAME);
+    assert_eq!(removal["nodeSelector"], Value::Null);
+    assert_eq!(
+        node_terms(removal),
+        &json!([{"matchExpressions": [linux, not("type", "virtual")]}])
+    );
+}
+
+#[test]
+fn only_the_hook_may_write_and_only_while_it_runs() {
+    let objects = render(EVERYTHING);
+    let mut writers = 0;
+    for role in objects.iter().filter(|object| object["rules"].is_array()) {
+        let mut rules = role["rules"].as_array().unwrap().iter();
+        if !rules.all(|rule| strings(&rule["verbs"]) == ["list", "watch"]) {
+            let annotations = &role["metadata"]["annotations"];
+            assert_eq!(annotations["helm.sh/hook"], "pre-delete");
+            let policy = annotations["helm.sh/hook-delete-policy"].as_str().unwrap();
+            assert_has(policy, "hook-succeeded,hook-failed");
+            writers += 1;
+        }
+    }
+    assert_eq!(writers, 1);
+}
+
+#[test]
+fn the_capabilities_only_mode_has_no_privileged_container() {
+    let values = "{privileged: false, mountBpffs: false, nodeSelector: {a: b}}";
+    for (version, apparmor) in [
+        ("1.29.0", "apparmor.security.beta"),
+        ("1.30.0", "appArmorProfile"),
+    ] {
+        let manifests = template(values, &["--kube-version", version]).ok();
+        assert!(!manifests.contains("privileged: true"));
+        assert_has(&manifests, apparmor);
+        let objects = objects(&manifests);
+        let loader = &pod_spec(&objects, "DaemonSet", NAME)["containers"][0];
+        assert!(strings(&loader["securityContext"]["capabilities"]["add"]).contains(&"BPF"));
+    }
+}
+
+#[test]
+fn metrics_leave_loopback_only_on_request() {
+    let listens = |objects: &[Value], address: &str| {
+        let args = &pod_spec(objects, "DaemonSet", NAME)["containers"][0]["args"];
+        strings(args).contains(&format!("--listen={address}").as_str())
+    };
+    assert!(listens(&render(""), "127.0.0.1:9851"));
+    let objects = render(EVERYTHING);
+    assert!(listens(&objects, "[::]:9851"));
+    let port = &object(&objects, "Service", NAME)["spec"]["ports"][0];
+    assert_eq!(
+        object(&objects, "ServiceMonitor", NAME)["spec"]["endpoints"][0]["port"],
+        port["name"]
+    );
+    assert_eq!(port["port"], 9851);
+}
+
+#[test]
+fn bad_values_are_refused_by_name() {
+    for (values, name) in [
+        ("mode: off", "mode"),
+        ("nodeselector: {a: b}", "nodeselector"),
+        ("rules: []", "rules"),
+        ("rules: [{name: a, ports: [70000]}]", "ports"),
+        ("rules: [{name: a, allow_from: []}]", "allow_from"),
+        ("rules: [{name: a, allowFrom: [POD_CIDR]}]", "allowFrom"),
+        ("rules: [{name: a, service: no-namespace}]", "service"),
+        (
+            "rules: [{name: a, service: a/b, selector: c=d}]",
+            "either service",
+        ),
+        ("pinDir: /tmp/pins", "pinDir"),
+        (
+            "metrics: {serviceMonitor: {enabled: true}}",
+            "metrics.enabled",
+        ),
+    ] {
+        let refused = template(values, &[]);
+        assert_eq!(refused.code, Some(1), "{values}");
+        assert_has(&refused.stderr, name);
+    }
+    assert_has(
+        &template("", &["--set=image.repository="]).stderr,
+        "set image.repository",
+    );
+}
