@@ -1,5 +1,6 @@
 //! Running the programs and tests of the `lab` crate: built as the user, run as root.
 
+use std::collections::BTreeSet;
 use std::os::unix::process::CommandExt as _;
 use std::process::Command;
 
@@ -58,7 +59,7 @@ pub fn cargo<'a>(sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
     let own = own.get_envs().map(|(name, _)| name.to_owned());
     let names = std::env::vars_os().map(|(name, _)| name).chain(own);
     let mut runner = vec!["sudo".to_owned(), "env".to_owned()];
-    for name in names.filter_map(|name| name.into_string().ok()) {
+    for name in BTreeSet::from_iter(names.filter_map(|name| name.into_string().ok())) {
         let prefixes = ["LAB_", "CONSUL_REDIRECT_", "RUST_", "PROPTEST_"];
         if name == "PATH" || prefixes.iter().any(|prefix| name.starts_with(prefix)) {
             runner.push(format!("{name}={}", sh.var(&name)?));
