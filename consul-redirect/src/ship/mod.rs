@@ -1,0 +1,68 @@
+//! The commands that serve the Helm charts: ours, and Consul's.
+
+mod manifests;
+mod removal;
+mod strip;
+mod yaml;
+
+use std::io::{self, Read as _, Write as _};
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Far above any chart's output: Helm cannot store a release of more than 1 MiB compressed.
+const MAX_MANIFEST_MIB: u64 = 64;
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Remove hostPort from the Consul client DaemonSet in rendered manifests, stdin to stdout
+    StripHostPorts {
+        /// Confirm that the rules let in the callers from off the node that the manifests need
+        #[arg(long)]
+        off_node_callers_allowed: bool,
+    },
+    /// Turn the chart's DaemonSet into the removal and wait for every node (the pre-delete hook)
+    #[command(hide = true)]
+    UninstallCluster(removal::Options),
+    /// Wait for SIGTERM (the container of a pod whose init container has run `uninstall`)
+    #[command(hide = true)]
+    Idle,
+}
+
+impl Command {
+    pub async fn run(self) -> Result<()> {
+        match self {
+            Self::StripHostPorts {
+                off_node_callers_allowed,
+            } => {
+                let stripped = strip::strip(&read_manifests()?, off_node_callers_allowed)?;
+                let mut stdout = io::stdout().lock();
+                let written = stdout.write_all(stripped.as_bytes());
+                written
+                    .and_then(|()| stdout.flush())
+                    .context("cannot write the manifests")
+            }
+            Self::UninstallCluster(options) => removal::run(options).await,
+            Self::Idle => {
+                // A container's first process ignores a signal that it has no handler for.
+                signal(SignalKind::terminate())?.recv().await;
+                Ok(())
+            }
+        }
+    }
+}
+
+fn read_manifests() -> Result<String> {
+    let limit = MAX_MANIFEST_MIB << 20;
+    let mut bytes = Vec::new();
+    let read = io::stdin().take(limit + 1).read_to_end(&mut bytes);
+    read.context("cannot read the manifests from standard input")?;
+    ensure!(
+        bytes.len() as u64 <= limit,
+        "the manifests are larger than {MAX_MANIFEST_MIB} MiB"
+    );
+    let text = String::from_utf8(bytes)
+        .ok()
+        .filter(|text| !text.contains('\0'));
+    text.ok_or_else(|| anyhow!("the manifests are not UTF-8 text; save them as UTF-8"))
+}
