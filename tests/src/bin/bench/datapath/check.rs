@@ -1,0 +1,98 @@
+//! Proof that a route reaches the agent by the mechanism that it names, and that no other is there.
+
+use std::net::SocketAddr;
+
+use lab::{Reached, Refused, ask};
+
+use super::{Route, Site};
+use crate::kubernetes::{AGENT_PORT, NODE_PORT};
+
+pub fn mechanism(site: &Site, route: Route) {
+    installed(site, route);
+
+    let Site {
+        node,
+        agent,
+        caller,
+    } = site;
+    let server = agent.serve(&[AGENT_PORT]);
+    let (dialled, backend) = (route.address(site), SocketAddr::new(agent.ip(), AGENT_PORT));
+    // The socket path translates in the caller's socket, the packet path between that and
+    // conntrack, and netfilter in conntrack.
+    let (in_socket, in_conntrack) = match route {
+        Route::Direct | Route::Control | Route::Socket | Route::ManyFrontends => (backend, backend),
+        Route::Packet => (dialled, backend),
+        Route::HostPort | Route::Iptables | Route::Nftables => (dialled, dialled),
+    };
+    let tracked = |protocol: &str, source: SocketAddr| {
+        let (port, ip, to) = (source.port(), in_conntrack.ip(), in_conntrack.port());
+        let filter = format!("-p {protocol} --sport {port} -d {ip} --dport {to}");
+        !node.sh(&format!("conntrack -L {filter}")).is_empty()
+    };
+
+    let connection = caller.connect(dialled.ip(), dialled.port()).unwrap();
+    let source = connection.stream.local_addr().unwrap();
+    assert_eq!(connection.greeting.id, server.id(), "{route:?}");
+    assert_eq!(connection.greeting.peer, source, "{route:?} masquerades");
+    let socket = caller.sh(&format!("ss -Htn src {source}"));
+    assert!(
+        socket.contains(&in_socket.to_string()),
+        "{route:?}: {socket}"
+    );
+    assert!(tracked("tcp", source), "{route:?} translates TCP elsewhere");
+
+    if route.serves_udp() {
+        let socket = caller.udp_socket(dialled.ip());
+        let (greeting, from) = ask(&socket, dialled, b"hello").unwrap();
+        assert_eq!((greeting.id, from), (server.id(), dialled), "{route:?}");
+        assert!(
+            tracked("udp", greeting.peer),
+            "{route:?} translates UDP elsewhere"
+        );
+    }
+
+    for port in [AGENT_PORT, NODE_PORT] {
+        let open = dialled == (node.ip(), port).into();
+        let expected = if open { Reached(server.id()) } else { Refused };
+        assert_eq!(
+            caller.dial(node.ip(), port),
+            expected,
+            "{route:?} at {port}"
+        );
+    }
+}
+
+fn installed(Site { node, .. }: &Site, route: Route) {
+    let (iptables, nftables) = (node.sh("iptables-save"), node.sh("nft list tables"));
+    let ours = route.frontends() > 0;
+    let mechanisms = [
+        (
+            "portmap",
+            iptables.contains("CNI-HOSTPORT"),
+            route == Route::HostPort,
+        ),
+        (
+            "kube-proxy's chains",
+            iptables.contains("KUBE-"),
+            route == Route::Iptables,
+        ),
+        (
+            "kube-proxy's table",
+            nftables.contains("kube-proxy"),
+            route == Route::Nftables,
+        ),
+        ("socket hooks", !node.cgroup_programs().is_empty(), ours),
+        ("pins", !node.pins().is_empty(), ours),
+        (
+            "the packet path",
+            node.pin("maps/flows").exists(),
+            route == Route::Packet,
+        ),
+    ];
+    for (name, present, expected) in mechanisms {
+        assert_eq!(present, expected, "whether {route:?} has {name}");
+    }
+    if ours {
+        assert_eq!(node.status().frontends().len(), route.frontends());
+    }
+}

@@ -1,0 +1,191 @@
+//! The readings of all rounds, as ratios, tables and verdicts.
+
+use std::collections::HashMap;
+
+use lab::{Shape, json};
+
+use super::Route::{self, *};
+use super::Workload::{self, *};
+use super::turn::Reading;
+use crate::report::{Report, Table};
+use crate::stats::Samples;
+
+/// What was measured on one shape of node.
+pub struct Costs {
+    shape: Shape,
+    /// One for each round.
+    readings: HashMap<(Route, Workload), Vec<Reading>>,
+}
+
+impl Costs {
+    pub(super) fn new(shape: Shape) -> Self {
+        let readings = HashMap::new();
+        Self { shape, readings }
+    }
+
+    pub(super) fn add(&mut self, route: Route, turn: Vec<Reading>) {
+        for reading in turn {
+            let rounds = self.readings.entry((route, reading.workload));
+            rounds.or_default().push(reading);
+        }
+    }
+
+    pub fn shape(&self) -> String {
+        format!("{:?}", self.shape).to_lowercase()
+    }
+
+    /// The cost of `route` over that of `base`, in each round.
+    pub fn ratio(&self, workload: Workload, route: Route, base: Route) -> Samples {
+        let [route, base] = [route, base].map(|route| &self.readings[&(route, workload)]);
+        let rounds = route.iter().zip(base);
+        rounds
+            .map(|(route, base)| route.relative / base.relative)
+            .collect()
+    }
+
+    /// Microseconds in each round, at the machine's median speed.
+    fn microseconds(&self, workload: Workload, route: Route) -> Samples {
+        let all = self.readings.values().flatten();
+        let all = all.filter(|reading| reading.workload == workload);
+        let yardstick = Samples::from_iter(all.map(|reading| reading.yardstick)).median();
+        let rounds = self.readings[&(route, workload)].iter();
+        rounds.map(|reading| reading.relative * yardstick).collect()
+    }
+
+    /// How far the control's further quartile lies from 1.
+    fn noise(&self, workload: Workload) -> f64 {
+        let [low, high] = self.ratio(workload, Control, Direct).quartiles();
+        (low - 1.0).abs().max((high - 1.0).abs())
+    }
+
+    fn table(&self, workloads: &[Workload], report: &mut Report) -> Table {
+        let names = workloads.iter().map(|workload| workload.name());
+        let mut table = Table::new(&Vec::from_iter(["Route"].into_iter().chain(names)));
+        for route in Route::ALL {
+            let cells = workloads.iter().map(|&workload| {
+                if !workload.runs_on(route) {
+                    return "–".into();
+                }
+                let time = self.microseconds(workload, route);
+                let ratio = self.ratio(workload, route, Direct);
+                *report.figure(&["datapath", &self.shape(), &route.key(), workload.key()]) =
+                    json!({"microseconds": time.json(), "ratio_to_direct": ratio.json()});
+                let (time, spread, ratio) = (time.median(), ratio.spread(), ratio.median());
+                match route {
+                    Direct => format!("{time:.2} µs"),
+                    _ => format!("{time:.2} µs, {ratio:.3}× ±{spread:.3}"),
+                }
+            });
+            table.row([route.name().to_owned()].into_iter().chain(cells));
+        }
+        table
+    }
+}
+
+/// The most that a ratio may be.
+#[derive(Clone, Copy)]
+enum Limit {
+    Times(f64),
+    Noise,
+}
+
+const TARGETS: [(&str, Workload, Route, Route, Limit); 9] = [
+    (
+        "Socket path",
+        Connection,
+        Socket,
+        Direct,
+        Limit::Times(1.02),
+    ),
+    (
+        "Socket path",
+        TcpRoundTrip,
+        Socket,
+        Direct,
+        Limit::Times(1.02),
+    ),
+    ("Socket path", Bulk, Socket, Direct, Limit::Times(1.02)),
+    (
+        "Packet path",
+        TcpRoundTrip,
+        Packet,
+        HostPort,
+        Limit::Times(1.0),
+    ),
+    (
+        "Packet path",
+        UdpRoundTrip,
+        Packet,
+        HostPort,
+        Limit::Times(1.0),
+    ),
+    (
+        "Beside the socket path, unrelated",
+        UnrelatedConnection,
+        Socket,
+        Direct,
+        Limit::Noise,
+    ),
+    (
+        "Beside the packet path, unrelated",
+        UnrelatedTcp,
+        Packet,
+        Direct,
+        Limit::Times(1.03),
+    ),
+    (
+        "Beside the packet path, unrelated",
+        UnrelatedUdp,
+        Packet,
+        Direct,
+        Limit::Times(1.03),
+    ),
+    (
+        "1,000 frontends",
+        Connection,
+        ManyFrontends,
+        Socket,
+        Limit::Noise,
+    ),
+];
+
+pub(super) fn report(shapes: &[Costs], report: &mut Report) {
+    for (subject, workload, route, base, limit) in TARGETS {
+        let base_name = match base {
+            HostPort => "portmap",
+            Socket => "one rule",
+            _ => "direct",
+        };
+        let mut met = true;
+        let measured = shapes.iter().map(|costs| {
+            let (shape, ratio) = (costs.shape(), costs.ratio(workload, route, base).median());
+            let (most, note) = match (limit, costs.noise(workload)) {
+                (Limit::Times(most), _) => (most, String::new()),
+                (Limit::Noise, noise) => (1.0 + noise, format!(" (noise {noise:.3})")),
+            };
+            met &= ratio <= most;
+            format!("{ratio:.3}× {shape}{note}")
+        });
+        let measured = Vec::from_iter(measured).join(", ");
+        let limit = match limit {
+            Limit::Times(most) => format!("at most {most:.2}× {base_name}"),
+            Limit::Noise => format!("within noise of {base_name}"),
+        };
+        report.target(
+            &format!("{subject}: {}", workload.name()),
+            &limit,
+            &measured,
+            met,
+        );
+    }
+    let kinds = [
+        ("calls to the agent", &Workload::TO_AGENT[..]),
+        ("unrelated traffic", &Workload::UNRELATED),
+    ];
+    for (kind, workloads) in kinds {
+        for costs in shapes {
+            let table = costs.table(workloads, report);
+            report.table(&format!("CPU for {kind}, {} node", costs.shape()), table);
+        }
+    }
+}

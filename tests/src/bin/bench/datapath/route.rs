@@ -1,0 +1,189 @@
+//! The routes to the agent, and switching a node from one to another.
+
+use std::fs::File;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use lab::{Launch, finish, json, scratch};
+
+use super::Site;
+use super::firewall::Firewall;
+use crate::kubernetes::{AGENT_PORT, Mode, NODE_PORT, NodePort, kube_proxy};
+
+/// The rules of [`Route::ManyFrontends`], and the ports of each.
+const RULES: u16 = 100;
+const PORTS_EACH: u16 = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Route {
+    Direct,
+    /// The same as `Direct`. What sets the two apart is noise.
+    Control,
+    Socket,
+    /// The socket path with 1,000 frontends.
+    ManyFrontends,
+    Packet,
+    HostPort,
+    Iptables,
+    Nftables,
+}
+
+impl Route {
+    pub const ALL: [Self; 8] = [
+        Self::Direct,
+        Self::Control,
+        Self::Socket,
+        Self::ManyFrontends,
+        Self::Packet,
+        Self::HostPort,
+        Self::Iptables,
+        Self::Nftables,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::Control => "direct again (control)",
+            Self::Socket => "socket path",
+            Self::ManyFrontends => "socket path, 1,000 frontends",
+            Self::Packet => "packet path",
+            Self::HostPort => "hostPort, portmap",
+            Self::Iptables => "NodePort, iptables",
+            Self::Nftables => "NodePort, nftables",
+        }
+    }
+
+    /// Its name in the JSON, and that of its thread in a profile.
+    pub fn key(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    pub fn serves_udp(self) -> bool {
+        !matches!(self, Self::Socket | Self::ManyFrontends)
+    }
+
+    /// How many frontends our loader has on this route.
+    pub(super) fn frontends(self) -> usize {
+        match self {
+            Self::Socket => 3,
+            Self::ManyFrontends => (RULES * PORTS_EACH).into(),
+            Self::Packet => 2,
+            _ => 0,
+        }
+    }
+
+    /// What the caller dials.
+    pub(super) fn address(self, site: &Site) -> SocketAddr {
+        match self {
+            Self::Direct | Self::Control => (site.agent.ip(), AGENT_PORT),
+            Self::Iptables | Self::Nftables => (site.node.ip(), NODE_PORT),
+            _ => (site.node.ip(), AGENT_PORT),
+        }
+        .into()
+    }
+}
+
+/// Puts one route's mechanism on a node, and no other.
+pub(super) struct Switch {
+    site: Site,
+    bare: Firewall,
+    host_port: Firewall,
+    iptables: Firewall,
+    nftables: Firewall,
+    many_frontends: PathBuf,
+}
+
+impl Switch {
+    /// Lets portmap and kube-proxy write their rules, one at a time, and saves each one's.
+    pub fn prepare(site: &Site) -> Self {
+        let bare = Firewall::save(&site.node);
+        let written_by = |write: &dyn Fn()| {
+            write();
+            let rules = Firewall::save(&site.node);
+            bare.restore();
+            rules
+        };
+        let _service = NodePort::create(&site.node);
+        let proxy = |mode| written_by(&|| drop(kube_proxy(&site.node, mode, true)));
+        Self {
+            site: site.clone(),
+            host_port: written_by(&|| portmap(site)),
+            iptables: proxy(Mode::Iptables),
+            nftables: proxy(Mode::Nftables),
+            many_frontends: many_frontends(),
+            bare,
+        }
+    }
+
+    pub fn with(&self, route: Route, work: impl FnOnce()) {
+        match route {
+            Route::HostPort => self.host_port.restore(),
+            Route::Iptables => self.iptables.restore(),
+            Route::Nftables => self.nftables.restore(),
+            _ => self.bare.restore(),
+        }
+        let Some(launch) = self.launch(route) else {
+            return work();
+        };
+        // The redirects outlive the loader, as the saved rules do kube-proxy.
+        launch.start().terminate();
+        work();
+        self.site.node.cli(&["uninstall"]).ok();
+    }
+
+    fn launch(&self, route: Route) -> Option<Launch> {
+        let flags = match route {
+            Route::Socket => Vec::new(),
+            Route::ManyFrontends => vec![format!("--config={}", self.many_frontends.display())],
+            Route::Packet => vec![
+                "--datapath=packet".into(),
+                format!("--port={AGENT_PORT}/tcp"),
+                format!("--port={AGENT_PORT}/udp"),
+            ],
+            _ => return None,
+        };
+        Some(self.site.node.launch().args(flags))
+    }
+}
+
+/// Calls the plugin as a container runtime does for a pod with a hostPort.
+fn portmap(Site { node, agent, .. }: &Site) {
+    let mappings = ["tcp", "udp"].map(
+        |protocol| json!({"hostPort": AGENT_PORT, "containerPort": AGENT_PORT, "protocol": protocol}),
+    );
+    let config = json!({
+        "cniVersion": "1.0.0",
+        "name": "lab",
+        "type": "portmap",
+        "runtimeConfig": {"portMappings": mappings},
+        "prevResult": {
+            "cniVersion": "1.0.0",
+            "interfaces": [{"name": "eth0", "sandbox": agent.netns_path()}],
+            "ips": [{"interface": 0, "address": format!("{}/24", agent.ip())}],
+        },
+    });
+    let mut command = node.command("portmap");
+    command.stdin(File::open(scratch::file("cni", config.to_string())).unwrap());
+    command.envs([
+        ("CNI_COMMAND", "ADD"),
+        ("CNI_CONTAINERID", agent.name()),
+        ("CNI_NETNS", &agent.netns_path()),
+        ("CNI_IFNAME", "eth0"),
+        ("CNI_PATH", "/nonexistent"),
+    ]);
+    finish(&mut command).ok();
+}
+
+/// Writes rules whose ports have the measured one in their middle.
+fn many_frontends() -> PathBuf {
+    let rules = (0..RULES).map(|rule| {
+        let first = AGENT_PORT - RULES * PORTS_EACH / 2 + rule * PORTS_EACH;
+        json!({
+            "name": format!("rule-{rule}"),
+            "namespace": "consul",
+            "selector": "app=consul,component=client",
+            "ports": Vec::from_iter(first..first + PORTS_EACH),
+        })
+    });
+    scratch::file("rules", json!({"rules": Vec::from_iter(rules)}).to_string())
+}

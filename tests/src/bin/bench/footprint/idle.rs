@@ -1,0 +1,69 @@
+//! The loader's CPU while nothing on its node changes.
+
+use std::thread::sleep;
+use std::time::Instant;
+
+use lab::{Loader, json};
+
+use super::{CrowdedNode, Setup};
+use crate::Scale;
+use crate::report::Report;
+
+/// Loaders that are left alone.
+pub struct Idle<'a> {
+    node: &'a CrowdedNode,
+    since: Instant,
+    loaders: [(Setup, Loader, f64); 2],
+}
+
+impl<'a> Idle<'a> {
+    pub fn begin(node: &'a CrowdedNode) -> Self {
+        let loaders = Setup::ALL.map(|setup| (setup, node.launch(setup).start()));
+        let loaders = loaders.map(|(setup, loader)| {
+            let spent = cpu_seconds(&loader);
+            (setup, loader, spent)
+        });
+        let since = Instant::now();
+        Self {
+            node,
+            since,
+            loaders,
+        }
+    }
+
+    pub fn end(self, scale: &Scale, report: &mut Report) {
+        sleep(scale.idle.saturating_sub(self.since.elapsed()));
+        let seconds = self.since.elapsed().as_secs_f64();
+        for (setup, loader, before) in &self.loaders {
+            assert!(loader.is_running(), "the loader ended:\n{}", loader.log());
+            let percent = (cpu_seconds(loader) - before) / seconds * 100.0;
+            report.target(
+                &format!("Idle CPU, {}", setup.name()),
+                "at most 0.05% of a core",
+                &format!("{percent:.3}% over {seconds:.0} s"),
+                percent <= 0.05,
+            );
+            *report.figure(&["idle", setup.name()]) =
+                json!({"percent": percent, "seconds": seconds});
+        }
+        for (setup, loader, _) in &self.loaders {
+            self.node.remove(*setup, loader);
+        }
+    }
+}
+
+/// Of all its threads, those that have ended too, and finer than the ticks in `/proc`.
+fn cpu_seconds(loader: &Loader) -> f64 {
+    let mut clock = 0;
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: each call writes only to the variable that it is given.
+    let failed = unsafe {
+        libc::clock_getcpuclockid(loader.pid().cast_signed(), &mut clock) != 0
+            || libc::clock_gettime(clock, &mut time) != 0
+    };
+    assert!(!failed, "cannot read the loader's CPU clock");
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}

@@ -1,0 +1,147 @@
+//! The loader's resident memory as pods come and go, and the kernel's memory for its maps.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use lab::{Loader, Value, json, wait_until};
+
+use super::{CrowdedNode, Setup};
+use crate::Scale;
+use crate::objects::{PODS, Writer};
+use crate::report::{Report, Table, grouped, mebibytes};
+
+/// A replacement is a deletion, a creation and a status update.
+const CHANGES_EACH: usize = 3;
+/// The most that memory may grow after the first tenth of the changes, and still be flat.
+const FLAT: u64 = 256 << 10;
+
+pub fn memory(node: &CrowdedNode, scale: &Scale, report: &mut Report) {
+    let loaders = Setup::ALL.map(|setup| node.launch(setup).start());
+    let resident = || {
+        loaders
+            .each_ref()
+            .map(|loader| status_bytes(loader, "VmRSS:"))
+    };
+    let (all, tenth) = (scale.changes, scale.changes / 10);
+
+    let at_start = resident();
+    churn(node, tenth);
+    let warm = resident();
+    churn(node, all - tenth);
+    let at_end = resident();
+
+    let [after_tenth, after_all] =
+        [tenth, all].map(|count| format!("After {} changes", grouped(count)));
+    let mut table = Table::new(&[
+        "Loader",
+        "When ready",
+        &after_tenth,
+        &after_all,
+        "Peak",
+        "Kernel maps",
+    ]);
+    for (index, (setup, loader)) in Setup::ALL.into_iter().zip(&loaders).enumerate() {
+        let (ready, warm, end) = (at_start[index], warm[index], at_end[index]);
+        let (peak, maps) = (
+            status_bytes(loader, "VmHWM:"),
+            map_bytes(node, setup, loader),
+        );
+        let cells = [ready, warm, end, peak, maps].map(mebibytes);
+        table.row([setup.name().to_owned()].into_iter().chain(cells));
+        *report.figure(&["memory_bytes", setup.name()]) =
+            json!({"ready": ready, "warm": warm, "end": end, "peak": peak, "kernel_maps": maps});
+
+        let most = ready.max(warm).max(end);
+        let growth = (end.cast_signed() - warm.cast_signed()) / 1024;
+        report.target(
+            &format!("Loader memory, {}", setup.name()),
+            "at most 15 MiB, and flat",
+            &format!(
+                "{}, {growth:+} KiB in {} changes",
+                mebibytes(most),
+                grouped(all - tenth)
+            ),
+            most <= 15 << 20 && end <= warm + FLAT,
+        );
+        if setup == Setup::Default {
+            let measure = "Kernel memory for maps, default rule";
+            report.target(measure, "at most 1 MiB", &mebibytes(maps), maps <= 1 << 20);
+        }
+        node.remove(setup, loader);
+    }
+    report.table(&format!("Resident memory, with {} pods", scale.pods), table);
+}
+
+/// Replaces pods, the agent among them, and waits until both loaders have seen the last change.
+fn churn(node: &CrowdedNode, changes: usize) {
+    let (api, pods) = (node.node.api(), node.sandboxes.len());
+    let replace = |writer: &Writer, number| {
+        writer.delete_pod(&node.pod_name(number));
+        node.add_pod(writer, number);
+    };
+    let mut left = changes.div_ceil(CHANGES_EACH) - 1;
+    while left > 0 {
+        let count = left.min(pods);
+        Writer::each(api, count, replace);
+        left -= count;
+    }
+    Writer::with(api, |writer| replace(writer, 0));
+
+    let agent = api.get(&format!("{PODS}/{}", node.pod_name(0)));
+    for setup in Setup::ALL {
+        wait_until("the last agent to be the backend", || {
+            let status: Value = node.cli(setup, &["status", "--json"]).parse().unwrap();
+            status["frontends"][0]["backend"]["uid"] == agent["metadata"]["uid"]
+        });
+    }
+}
+
+fn status_bytes(loader: &Loader, field: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", loader.pid())).unwrap();
+    numbers(&status, field).next().unwrap() << 10
+}
+
+/// What the kernel charges for each map that is pinned, used by an attached program, or held open.
+fn map_bytes(node: &CrowdedNode, setup: Setup, loader: &Loader) -> u64 {
+    let bpftool = |command: String| node.node.bpftool(&command);
+    let pinned = |kind: &'static str, directory: &str| {
+        let pins = fs::read_dir(node.pin_dir(setup).join("v1").join(directory)).unwrap();
+        pins.map(move |pin| {
+            bpftool(format!(
+                "{kind} show pinned {}",
+                pin.unwrap().path().display()
+            ))
+        })
+    };
+    let mut ids: BTreeSet<_> = pinned("map", "maps")
+        .map(|map| map["id"].as_u64().unwrap())
+        .collect();
+    for link in pinned("link", "links") {
+        let program = bpftool(format!("prog show id {}", link["prog_id"]));
+        ids.extend(
+            program["map_ids"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter_map(Value::as_u64),
+        );
+    }
+    for descriptor in fs::read_dir(format!("/proc/{}/fdinfo", loader.pid())).unwrap() {
+        let info = fs::read_to_string(descriptor.unwrap().path()).unwrap_or_default();
+        ids.extend(numbers(&info, "map_id:"));
+    }
+    let bytes = |id| {
+        bpftool(format!("map show id {id}"))["bytes_memlock"]
+            .as_u64()
+            .unwrap()
+    };
+    ids.into_iter().map(bytes).sum()
+}
+
+/// The number on each line of a `/proc` file that starts with `field`.
+fn numbers(text: &str, field: &str) -> impl Iterator<Item = u64> {
+    let values = text
+        .lines()
+        .filter_map(move |line| line.strip_prefix(field));
+    values.map(|value| value.split_whitespace().next().unwrap().parse().unwrap())
+}

@@ -1,0 +1,79 @@
+//! From process start to ready.
+
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use lab::{Loader, PATIENCE};
+
+use super::{CrowdedNode, Setup};
+use crate::Scale;
+use crate::report::{Report, Table};
+use crate::stats::Samples;
+
+pub fn start(node: &CrowdedNode, scale: &Scale, report: &mut Report) {
+    let mut table = Table::new(&["Loader", "Start", "Median", "Quartiles", "Slowest"]);
+    for setup in Setup::ALL {
+        let twice = |_| {
+            let (first, fresh) = time(node, setup);
+            first.terminate();
+            let (second, pinned) = time(node, setup);
+            node.remove(setup, &second);
+            [fresh, pinned]
+        };
+        let times: Vec<_> = (0..scale.starts).map(twice).collect();
+        let [first, restart] = [(0, "first"), (1, "restart")].map(|(index, kind)| {
+            let times: Samples = times.iter().map(|pair| pair[index]).collect();
+            let [low, high] = times.quartiles();
+            table.row([
+                setup.name().into(),
+                kind.into(),
+                format!("{:.0} ms", times.median()),
+                format!("{low:.0}–{high:.0} ms"),
+                format!("{:.0} ms", times.max()),
+            ]);
+            *report.figure(&["start_ms", setup.name(), kind]) = times.json();
+            times.median()
+        });
+        report.target(
+            &format!("Start to ready, {}", setup.name()),
+            "at most 250 ms",
+            &format!("{first:.0} ms, restart {restart:.0} ms"),
+            first.max(restart) <= 250.0,
+        );
+    }
+    report.table(
+        &format!("From process start to ready, with {} pods", scale.pods),
+        table,
+    );
+}
+
+/// Starts a loader, and counts the milliseconds until it is ready.
+fn time(node: &CrowdedNode, setup: Setup) -> (Loader, f64) {
+    let launch = node.launch(setup);
+    node.node.run(|| {
+        // This returns at the `exec`. Before that, the lab moves the process to its cgroup.
+        let loader = launch.spawn();
+        let start = Instant::now();
+        while !is_ready(setup.port()).unwrap_or(false) {
+            assert!(
+                loader.is_running() && start.elapsed() < PATIENCE,
+                "{}",
+                loader.log()
+            );
+            sleep(Duration::from_millis(1));
+        }
+        (loader, start.elapsed().as_secs_f64() * 1e3)
+    })
+}
+
+/// The lab's own client enters the node for each request, which takes milliseconds.
+fn is_ready(port: u16) -> io::Result<bool> {
+    let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.write_all(b"GET /readyz HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")?;
+    let mut status = [0; "HTTP/1.1 200".len()];
+    stream.read_exact(&mut status)?;
+    Ok(status.ends_with(b" 200"))
+}

@@ -1,0 +1,108 @@
+//! Writes API objects that have no process behind them, at the API server's own pace.
+
+use std::net::IpAddr;
+use std::thread;
+
+use lab::{API_PORT, API_V4, Api, Value, json};
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+
+pub const PODS: &str = "/api/v1/namespaces/consul/pods";
+
+/// For a thread that stays in the hub. [`Api`] moves a new thread there for each request, which can
+/// take longer than the request.
+pub struct Writer {
+    client: ureq::Agent,
+    authorization: String,
+}
+
+impl Writer {
+    pub fn with<T: Send>(api: &Api, work: impl FnOnce(&Self) -> T + Send) -> T {
+        let writer = Self {
+            client: api.authority().client(),
+            authorization: format!("Bearer {}", api.admin().token),
+        };
+        api.hub().run(|| work(&writer))
+    }
+
+    /// Calls `work` with each number below `count`, on a few connections at once.
+    pub fn each(api: &Api, count: usize, work: impl Fn(&Self, usize) + Sync) {
+        const CONNECTIONS: usize = 8;
+        thread::scope(|scope| {
+            for first in 0..CONNECTIONS {
+                let (numbers, work) = ((first..count).step_by(CONNECTIONS), &work);
+                scope.spawn(move || {
+                    Self::with(api, |writer| {
+                        numbers.for_each(|number| work(writer, number))
+                    });
+                });
+            }
+        });
+    }
+
+    pub fn create(&self, collection: &str, object: &Value) {
+        self.send("POST", collection, object);
+    }
+
+    /// Gives a pod its address and makes it ready, in one change.
+    pub fn start_pod(&self, name: &str, ip: IpAddr) {
+        let now = OffsetDateTime::now_utc().replace_nanosecond(0).unwrap();
+        let now = now.format(&Rfc3339).unwrap();
+        let status = json!({"status": {
+            "phase": "Running",
+            "podIP": ip,
+            "podIPs": [{"ip": ip}],
+            "startTime": now,
+            "conditions": [{"type": "Ready", "status": "True"}],
+            "containerStatuses": [{
+                "name": "main",
+                "image": "stand-in",
+                "imageID": "",
+                "ready": true,
+                "restartCount": 0,
+                "state": {"running": {"startedAt": now}},
+            }],
+        }});
+        self.send("PATCH", &format!("{PODS}/{name}/status"), &status);
+    }
+
+    pub fn delete_pod(&self, name: &str) {
+        let at_once = json!({"gracePeriodSeconds": 0});
+        self.send("DELETE", &format!("{PODS}/{name}"), &at_once);
+    }
+
+    fn send(&self, method: &str, path: &str, body: &Value) {
+        let kind = if method == "PATCH" {
+            "merge-patch+json"
+        } else {
+            "json"
+        };
+        let request = ureq::http::Request::builder()
+            .method(method)
+            .uri(format!("https://{API_V4}:{API_PORT}{path}"))
+            .header("Authorization", &self.authorization)
+            .header("Content-Type", format!("application/{kind}"))
+            .body(body.to_string());
+        let mut response = self.client.run(request.unwrap()).unwrap();
+        let answer = response.body_mut().read_to_string().unwrap();
+        assert!(response.status().is_success(), "{method} {path}: {answer}");
+    }
+}
+
+/// A pod in the namespace `consul`. The default rule selects it if `component` is `client`.
+pub fn pod(name: &str, node: &str, component: &str) -> Value {
+    json!({
+        "metadata": {"name": name, "labels": {"app": "consul", "component": component, "node": node}},
+        "spec": {"nodeName": node, "containers": [{"name": "main", "image": "stand-in"}]},
+    })
+}
+
+/// Like [`pod`], with a command line and variables that bring it to the size of a real one.
+pub fn full_size_pod(name: &str, node: &str, component: &str) -> Value {
+    let mut pod = pod(name, node, component);
+    let container = &mut pod["spec"]["containers"][0];
+    let variable = |number| json!({"name": format!("SETTING_{number}"), "value": "v".repeat(40)});
+    container["env"] = (0..15).map(variable).collect();
+    container["args"] = json!(["-flag=value ".repeat(150)]);
+    pod
+}
