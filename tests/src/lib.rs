@@ -24,6 +24,7 @@
 mod api;
 mod api_server;
 mod cgroup;
+pub mod cluster;
 mod consul;
 mod dial;
 mod host;

@@ -1,0 +1,82 @@
+//! A whole cluster: a control plane, and two nodes whose kubelets run real containers.
+
+mod config;
+mod image;
+mod worker;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::thread;
+
+pub use self::image::BUSYBOX;
+pub use self::worker::Worker;
+use crate::{Api, ApiServer, Network, Process, scratch, wait_for};
+
+/// Dropping it ends every process and container in it.
+pub struct Cluster {
+    pub nodes: [Worker; 2],
+    pub network: Network,
+    kubeconfig: PathBuf,
+    home: PathBuf,
+    _controllers: [Process; 2],
+    server: ApiServer,
+}
+
+impl Cluster {
+    /// Waits until both nodes take pods. They hold [`BUSYBOX`] and the image in `archive`.
+    pub fn start(archive: PathBuf) -> Self {
+        let server = ApiServer::start(&[
+            "--enable-admission-plugins=ServiceAccount",
+            "--kubelet-preferred-address-types=InternalIP",
+        ]);
+        let api = server.api();
+        let kubeconfig = api.admin().kubeconfig();
+        let control = |program: &str, flags: &[&str]| {
+            let mut command = api.hub().command(program);
+            command.args(["--leader-elect=false", "--secure-port=0", "--kubeconfig"]);
+            Process::spawn(command.arg(&kubeconfig).args(flags))
+        };
+        let authority = format!("--root-ca-file={}", api.authority().file().display());
+        let plugins = scratch::directory("plugins");
+        let plugins = format!("--flex-volume-plugin-dir={}", plugins.display());
+        let controllers = [
+            control("kube-controller-manager", &[&authority, &plugins]),
+            control("kube-scheduler", &[]),
+        ];
+
+        let network = Network::on(api.hub().clone());
+        let images = [image::busybox(api.hub()), archive];
+        let nodes = thread::scope(|scope| {
+            let start = || Worker::start(&network, &kubeconfig, &images);
+            [scope.spawn(start), scope.spawn(start)].map(|node| node.join().unwrap())
+        });
+        for node in &nodes {
+            wait_for("a node to take pods", || {
+                let path = format!("/api/v1/nodes/{}", node.name());
+                let answer = api.try_request("GET", &path, None).unwrap();
+                let untainted = answer.status == 200 && answer.json()["spec"]["taints"].is_null();
+                untainted.then_some(()).ok_or(answer.body)
+            });
+        }
+        Self {
+            nodes,
+            network,
+            kubeconfig,
+            home: scratch::directory("home"),
+            _controllers: controllers,
+            server,
+        }
+    }
+
+    pub fn api(&self) -> &Api {
+        self.server.api()
+    }
+
+    /// A client such as `helm` or `kubectl`, as the administrator and with a home of its own.
+    pub fn client(&self, program: &str) -> Command {
+        let mut command = self.api().hub().command(program);
+        command.env("KUBECONFIG", &self.kubeconfig);
+        command.env("HOME", &self.home);
+        command
+    }
+}

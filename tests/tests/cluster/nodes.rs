@@ -1,0 +1,115 @@
+//! Nodes that are not as expected, with a loader that has only capabilities.
+
+use std::net::SocketAddr;
+
+use lab::cluster::Worker;
+use lab::{SOCKET_PROGRAMS, json};
+
+use crate::callers::Answer::{Agent, Refused};
+use crate::callers::Callers;
+use crate::site::{RELEASE, Site, assert_clean, traces};
+
+#[test]
+fn an_unprivileged_release_copes_with_bare_unselected_and_unreachable_nodes() {
+    let site = Site::start();
+    let [a, b] = &site.nodes;
+    a.sh("mount -t bpf bpf /sys/fs/bpf");
+    site.strip_host_ports();
+    let callers = Callers::start(&site);
+    assert_eq!(
+        [a, b].map(|node| callers.take(node)),
+        [[Refused], [Refused]]
+    );
+
+    // One node has bpffs already, and the other gets it from the chart.
+    assert_eq!([a, b].map(bpffs_mounts), [1, 0]);
+    site.kubectl("label nodes --all canary=yes").ok();
+    site.install(&json!({
+        "privileged": false,
+        "nodeSelector": {"canary": "yes"},
+        "maxUnavailable": "100%",
+        "uninstallHook": {"timeoutSeconds": 20},
+        "rules": [{
+            "name": "consul",
+            "ports": [8500, "8600/udp"],
+            "allowFrom": [a.pod_range().to_string()],
+        }],
+    }));
+    assert_eq!([a, b].map(bpffs_mounts), [1, 1]);
+    callers.wait_for_new_agents();
+
+    both_paths_work_on_capabilities(&site, &callers);
+    callers.assert_none_failed();
+
+    a_node_that_leaves_the_selector_is_cleaned(&site, &callers);
+    the_hook_names_an_unreachable_node(&site);
+}
+
+fn both_paths_work_on_capabilities(site: &Site, callers: &Callers) {
+    let [a, b] = &site.nodes;
+    let container = &site.loader(b)["spec"]["containers"][0];
+    assert_eq!(container["securityContext"]["privileged"], false);
+
+    // New loaders take over the pins of the old, and repair them.
+    site.kubectl(&format!("rollout restart daemonset {RELEASE} -n {RELEASE}"))
+        .ok();
+    site.wait_for_rollout(RELEASE, RELEASE);
+    let whole = traces(b).len();
+    b.sh("rm /sys/fs/bpf/consul-redirect/v1/links/connect6");
+    lab::eventually(|| traces(b).len(), whole);
+    assert_eq!(b.cgroup_programs(), SOCKET_PROGRAMS);
+    site.exec(&site.loader(b), &["consul-redirect", "doctor"])
+        .ok();
+
+    for node in [a, b] {
+        let (name, ip) = (node.name(), node.ip());
+        let answer = callers.sh(
+            node,
+            &format!("nslookup -type=a {name}.node.consul {ip}:8600"),
+        );
+        assert!(
+            answer.contains(&format!("Address: {}\n", site.agent(node))),
+            "{answer}"
+        );
+    }
+    // Only the pods of the first node are in `allowFrom`.
+    let call = |from, to: &Worker| callers.call(from, SocketAddr::new(to.ip(), 8500));
+    assert_eq!(call(a, b), [Agent(site.agent(b))]);
+    assert_eq!(call(b, a), [Refused]);
+}
+
+fn a_node_that_leaves_the_selector_is_cleaned(site: &Site, callers: &Callers) {
+    let [a, b] = &site.nodes;
+    site.kubectl(&format!("label node {} canary-", b.name()))
+        .ok();
+    lab::eventually(|| traces(b), Vec::new());
+    assert_eq!(callers.take(b).last(), Some(&Refused));
+    assert_eq!(callers.take(a), [Agent(site.agent(a))]);
+}
+
+fn the_hook_names_an_unreachable_node(site: &Site) {
+    let [a, b] = &site.nodes;
+    a.freeze_kubelet(true);
+    // This keeps the hook's own pod off it, as the `unreachable` taint would after a minute.
+    site.kubectl(&format!("cordon {}", a.name())).ok();
+
+    let failed = site.uninstall();
+    assert_eq!(failed.code, Some(1), "{failed:#?}");
+    let output = failed.stdout + &failed.stderr;
+    let named = |node: &Worker| output.contains(&format!("  {}: ", node.name()));
+    assert_eq!([a, b].map(named), [true, false], "{output}");
+    assert_eq!(a.cgroup_programs(), SOCKET_PROGRAMS);
+    assert_clean(b);
+
+    // The removal stays scheduled, and runs when the node returns.
+    a.freeze_kubelet(false);
+    lab::eventually(|| traces(a), Vec::new());
+    site.uninstall().ok();
+    site.assert_uninstalled();
+}
+
+fn bpffs_mounts(node: &Worker) -> usize {
+    node.sh("cat /proc/self/mounts")
+        .matches(" /sys/fs/bpf bpf ")
+        .count()
+}

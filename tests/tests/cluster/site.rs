@@ -1,0 +1,193 @@
+//! A cluster, and what an operator does to it with Helm and kubectl.
+
+use std::env;
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::process::Command;
+
+use lab::cluster::{BUSYBOX, Cluster, Worker};
+use lab::{Finished, Status, Value, finish, json, scratch, tools, wait_for};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The name of the release, of its namespace and of its DaemonSet.
+pub const RELEASE: &str = "consul-redirect";
+
+pub struct Site(Cluster);
+
+impl Site {
+    /// A cluster whose Consul agents have hostPorts.
+    pub fn start() -> Self {
+        let image = dist(&format!("consul-redirect-{VERSION}-image.tar"));
+        let site = Self(Cluster::start(image));
+        let plugin = dist(&format!("strip-host-ports-{VERSION}.tgz"));
+        let mut helm = site.client("helm");
+        finish(
+            helm.args(["plugin", "install", "--verify=false"])
+                .arg(plugin),
+        )
+        .ok();
+        site.install_consul(&[]);
+        site
+    }
+
+    /// Installs or upgrades Consul, and waits for its agents.
+    pub fn install_consul(&self, flags: &[&str]) {
+        let chart = tools::workspace().join("tests/tests/cluster/consul");
+        let values = json!({"image": BUSYBOX, "binary": tools::find("consul")});
+        finish(self.upgrade("consul", chart, &values).args(flags)).ok();
+        self.wait_for_rollout("consul", "consul-client");
+    }
+
+    pub fn strip_host_ports(&self) {
+        self.install_consul(&["--post-renderer=strip-host-ports"]);
+    }
+
+    /// Installs or upgrades our chart with exactly these values, and waits for its pods.
+    pub fn install(&self, values: &Value) {
+        let chart = dist(&format!("consul-redirect-{VERSION}.tgz"));
+        let mut helm = self.upgrade(RELEASE, chart, values);
+        finish(helm.arg("--set=image.repository=localhost/consul-redirect")).ok();
+        self.wait_for_rollout(RELEASE, RELEASE);
+    }
+
+    pub fn uninstall(&self) -> Finished {
+        finish(
+            self.client("helm")
+                .args(["uninstall", RELEASE, "-n", RELEASE]),
+        )
+    }
+
+    /// The words of `command` are split at spaces.
+    pub fn kubectl(&self, command: &str) -> Finished {
+        finish(self.client("kubectl").args(command.split(' ')))
+    }
+
+    #[track_caller]
+    pub fn wait_for_rollout(&self, namespace: &str, name: &str) {
+        let path = format!("/apis/apps/v1/namespaces/{namespace}/daemonsets/{name}");
+        wait_for(&format!("the rollout of {name}"), || {
+            let set = self.api().get(&path);
+            let status = &set["status"];
+            let counts = ["updatedNumberScheduled", "numberReady"];
+            let count = |field| status[field].as_u64().unwrap_or(0);
+            let done = status["observedGeneration"] == set["metadata"]["generation"]
+                && counts.map(count) == [count("desiredNumberScheduled"); 2];
+            done.then_some(()).ok_or_else(|| {
+                let pods = self
+                    .api()
+                    .get(&format!("/api/v1/namespaces/{namespace}/pods"));
+                let pods = pods["items"].as_array().unwrap().iter();
+                pods.fold(status.to_string(), |text, pod| {
+                    format!("{text}\n{}", pod["status"])
+                })
+            })
+        });
+    }
+
+    /// The only pod of a node with this label.
+    #[track_caller]
+    pub fn pod(&self, node: &Worker, label: &str) -> Value {
+        let node = node.name();
+        let path = format!("/api/v1/pods?labelSelector={label}&fieldSelector=spec.nodeName={node}");
+        wait_for(&format!("one pod with {label} on {node}"), || {
+            match &self.api().get(&path)["items"].as_array().unwrap()[..] {
+                [pod] => Ok(pod.clone()),
+                pods => Err(format!("there are {}", pods.len())),
+            }
+        })
+    }
+
+    pub fn loader(&self, node: &Worker) -> Value {
+        self.pod(node, "app.kubernetes.io/component=loader")
+    }
+
+    /// The address of the node's Consul agent.
+    pub fn agent(&self, node: &Worker) -> IpAddr {
+        let pod = self.pod(node, "component=client");
+        pod["status"]["podIP"].as_str().unwrap().parse().unwrap()
+    }
+
+    /// Runs a command in a pod, by `kubectl exec`.
+    pub fn exec(&self, pod: &Value, command: &[&str]) -> Finished {
+        let field = |name| pod["metadata"][name].as_str().unwrap();
+        let mut kubectl = self.client("kubectl");
+        kubectl.args(["exec", "-n", field("namespace"), field("name"), "--"]);
+        finish(kubectl.args(command))
+    }
+
+    pub fn status(&self, node: &Worker) -> Status {
+        let json = self.exec(&self.loader(node), &["consul-redirect", "status", "--json"]);
+        Status(serde_json::from_str(&json.ok()).unwrap())
+    }
+
+    /// Waits until the status meets `condition` and its plan is in the kernel.
+    #[track_caller]
+    pub fn wait_for_status(&self, node: &Worker, condition: impl Fn(&Status) -> bool) -> Status {
+        wait_for("a loader's status", || match self.status(node) {
+            status if status.is_applied() && condition(&status) => Ok(status),
+            status => Err(status.0.to_string()),
+        })
+    }
+
+    /// Asserts that the release has left nothing, in the API or on a node.
+    pub fn assert_uninstalled(&self) {
+        for node in &self.nodes {
+            assert_clean(node);
+        }
+        let kinds = "daemonsets,jobs,pods,configmaps,services,serviceaccounts,\
+                     roles,rolebindings,clusterroles,clusterrolebindings";
+        let list = format!("get {kinds} -A -o name -l app.kubernetes.io/name=consul-redirect");
+        lab::eventually(|| self.kubectl(&list).ok(), String::new());
+    }
+
+    fn upgrade(&self, release: &str, chart: PathBuf, values: &Value) -> Command {
+        let mut helm = self.client("helm");
+        helm.args(["upgrade", "--install", release]).arg(chart);
+        helm.args([
+            "--namespace",
+            release,
+            "--create-namespace",
+            "--reset-values",
+            "--values",
+        ]);
+        helm.arg(scratch::file("values", values.to_string()));
+        helm
+    }
+}
+
+impl Deref for Site {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.0
+    }
+}
+
+/// The node's pins, and the programs on its cgroup and its interfaces.
+pub fn traces(node: &Worker) -> Vec<String> {
+    let pins = node.sh("find /sys/fs/bpf -path '*consul-redirect*'");
+    let hooks = node.sh("bpftool net show");
+    let hooks = hooks.lines().filter(|line| line.contains("redirect_"));
+    let traces = pins.lines().chain(hooks).map(str::to_owned);
+    traces.chain(node.cgroup_programs()).collect()
+}
+
+#[track_caller]
+pub fn assert_clean(node: &Worker) {
+    assert_eq!(traces(node), [""; 0], "on {}", node.name());
+}
+
+/// A file that `cargo xtask dist` wrote.
+fn dist(name: &str) -> PathBuf {
+    let default = || tools::workspace().join("target/dist");
+    let path = env::var_os("LAB_DIST")
+        .map_or_else(default, PathBuf::from)
+        .join(name);
+    assert!(
+        path.exists(),
+        "{} is missing; run `cargo xtask dist`",
+        path.display()
+    );
+    path
+}
