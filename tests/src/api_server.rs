@@ -70,14 +70,13 @@ impl ApiServer {
             "--allow-privileged",
             "--service-account-issuer=https://lab.invalid",
             "--service-cluster-ip-range=10.255.0.0/16,fd00:ffff::/112",
-            // It needs the controller manager to create each namespace's account.
-            "--disable-admission-plugins=ServiceAccount",
         ];
-        let args = (files
-            .iter()
-            .map(|(flag, path)| format!("--{flag}={}", path.display())))
-        .chain(fixed.iter().chain(extra).map(|flag| flag.to_string()))
-        .collect();
+        let mut args = Vec::from(files.map(|(flag, path)| format!("--{flag}={}", path.display())));
+        args.extend(fixed.iter().chain(extra).map(|flag| flag.to_string()));
+        // That plugin needs the controller manager to create each namespace's account.
+        if !extra.contains(&"--enable-admission-plugins=ServiceAccount") {
+            args.push("--disable-admission-plugins=ServiceAccount".into());
+        }
 
         let server = Self {
             api: Api::new(hub, authority),

@@ -24,16 +24,25 @@ pub struct Identity {
 
 impl Authority {
     pub fn generate() -> Self {
+        Self::with_key(KeyPair::generate().unwrap())
+    }
+
+    /// Its private key, from which [`Self::import`] makes the same trust anchor in another process.
+    pub fn export(&self) -> String {
+        self.issuer.key().serialize_pem()
+    }
+
+    pub fn import(exported: &str) -> Self {
+        Self::with_key(KeyPair::from_pem(exported).unwrap())
+    }
+
+    fn with_key(key: KeyPair) -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params
-            .distinguished_name
-            .push(DnType::CommonName, scratch::unique("authority"));
-        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-        Self {
-            file: scratch::file("ca", issuer.pem()),
-            issuer,
-        }
+        params.distinguished_name.push(DnType::CommonName, "lab");
+        let issuer = CertifiedIssuer::self_signed(params, key).unwrap();
+        let file = scratch::file("ca", issuer.pem());
+        Self { issuer, file }
     }
 
     /// Its own certificate, as a PEM file.
