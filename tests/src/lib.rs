@@ -23,6 +23,7 @@
 
 mod api;
 mod api_server;
+pub mod bpf;
 mod cgroup;
 pub mod cluster;
 mod consul;
@@ -44,6 +45,7 @@ mod server;
 mod status;
 pub mod tools;
 mod variant;
+pub mod vm;
 mod wait;
 
 pub use api::{Api, User};

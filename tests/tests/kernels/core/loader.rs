@@ -1,0 +1,102 @@
+//! Loading, attaching, taking over and removing.
+
+use std::fs;
+
+use lab::vm::PortableLab;
+use lab::{Load, Node, Reached, Refused, SOCKET_PROGRAMS, Shape, eventually};
+
+const BOTH_PATHS: [&str; 2] = ["--port=8501", "--port=8501/udp"];
+
+#[test]
+fn every_program_loads_and_logs_at_debug_level() {
+    let lab = PortableLab::start();
+    let node = lab.node(Shape::Routed);
+    let (agent, pod) = (node.agent().create(), node.pod());
+    let loader = node
+        .launch()
+        .args(BOTH_PATHS)
+        .args(["--log-level=debug"])
+        .start();
+    assert_attached(&node);
+
+    let before = loader.log().len();
+    for &ip in node.ips() {
+        assert_eq!(pod.dial(ip, 8501), Reached(agent.id()));
+        assert_eq!(pod.dial_udp(ip, 8501), Reached(agent.id()));
+    }
+    eventually(
+        || loader.log()[before..].contains(&agent.ip().to_string()),
+        true,
+    );
+}
+
+#[test]
+fn redirects_outlive_a_loader_and_an_upgrade_until_uninstall() {
+    let lab = PortableLab::start();
+    let node = lab.node(Shape::Bridged);
+    let (agent, pod, outside) = (node.agent().create(), node.pod(), lab.outside());
+    let allowed = format!("--allow-from={}", lab.outside_ranges()[0]);
+    let launch = node.launch().args(BOTH_PATHS).args([allowed]);
+    let loader = launch.start();
+    let (programs, hooks) = (node.cgroup_programs(), hook_count(&node));
+    eventually(|| pod.dial_udp(node.ip(), 8501), Reached(agent.id()));
+    let open = outside.connect(node.ip(), 8501).unwrap();
+
+    loader.kill();
+    let loads = [&pod, &outside].map(|caller| Load::start(caller, node.ip(), 8501));
+    let upgraded = launch.binary(lab::variant()).start();
+    for load in loads {
+        assert_eq!(load.outcomes(), [Reached(agent.id())]);
+    }
+    open.echo(1000).unwrap();
+    assert_eq!(pod.dial_udp(node.ip(), 8501), Reached(agent.id()));
+    assert_attached(&node);
+    assert_ne!(node.cgroup_programs(), programs);
+    assert_eq!(hook_count(&node), hooks);
+
+    upgraded.terminate();
+    node.cli(&["uninstall"]).ok();
+    assert!(!node.pin_dir().exists());
+    assert_eq!(clsact_filters(&node), 0);
+    eventually(|| node.cgroup_programs(), Vec::new());
+    eventually(|| pod.dial_udp(node.ip(), 8501), Refused);
+    for caller in [&pod, &outside] {
+        assert_eq!(caller.dial(node.ip(), 8501), Refused);
+    }
+}
+
+/// Each program of the socket path is there once, and the packet path uses the best hook there is.
+fn assert_attached(node: &Node) {
+    let names: Vec<_> = node
+        .cgroup_programs()
+        .into_iter()
+        .map(|program| program.name)
+        .collect();
+    assert_eq!(names, SOCKET_PROGRAMS);
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let version: Vec<u32> = release
+        .split('.')
+        .take(2)
+        .map(|part| part.parse().unwrap())
+        .collect();
+    let has_tcx = version[..] >= [6, 6][..];
+    assert_eq!(
+        (tcx_links(node) > 0, clsact_filters(node) > 0),
+        (has_tcx, !has_tcx)
+    );
+}
+
+fn hook_count(node: &Node) -> usize {
+    tcx_links(node) + clsact_filters(node)
+}
+
+fn tcx_links(node: &Node) -> usize {
+    fs::read_dir(node.pin("tcx")).map_or(0, Iterator::count)
+}
+
+fn clsact_filters(node: &Node) -> usize {
+    node.bpftool("net show")
+        .to_string()
+        .matches("clsact/")
+        .count()
+}

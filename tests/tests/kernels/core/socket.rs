@@ -1,0 +1,54 @@
+//! The socket path.
+
+use std::net::{IpAddr, SocketAddr};
+
+use lab::vm::PortableLab;
+use lab::{Host, Reached, Refused, Shape};
+
+/// The host's addresses, and its IPv4 address as a JVM would dial it.
+fn addresses(host: &Host) -> [IpAddr; 3] {
+    let mapped = format!("::ffff:{}", host.ip()).parse().unwrap();
+    [host.ip(), host.ipv6(), mapped]
+}
+
+#[test]
+fn every_caller_reaches_the_agent_in_every_family_and_sees_what_it_dialled() {
+    let lab = PortableLab::start();
+    let node = lab.node(Shape::Bridged).redirecting();
+    let (agent, pod) = (node.agent().start(), node.pod());
+
+    for caller in [&pod as &Host, &node, &agent] {
+        for ip in addresses(&node) {
+            let connection = caller.connect(ip, 8501).unwrap();
+            assert_eq!(connection.greeting.id, agent.id());
+            assert_eq!(
+                connection.stream.peer_addr().unwrap(),
+                SocketAddr::new(ip, 8501)
+            );
+            let own = connection.stream.local_addr().unwrap().ip();
+            assert_eq!(connection.greeting.peer.ip(), own.to_canonical());
+        }
+    }
+    assert_eq!(pod.dial(node.ip(), 8503), Refused);
+}
+
+#[test]
+fn calls_are_refused_between_an_agent_and_its_successor() {
+    let lab = PortableLab::start();
+    let node = lab.node(Shape::Routed);
+    let pod = node.pod();
+    let dial = || addresses(&node).map(|ip| pod.dial(ip, 8501));
+    let listener = node.serve(&[8501]);
+    assert_eq!(dial(), [Reached(listener.id()); 3]);
+
+    node.launch().start();
+    let agent = node.agent().start();
+    assert_eq!(dial(), [Reached(agent.id()); 3]);
+
+    agent.delete();
+    node.wait_for_no_backend();
+    assert_eq!(dial(), [Refused; 3]);
+
+    let successor = node.agent().start();
+    assert_eq!(dial(), [Reached(successor.id()); 3]);
+}
