@@ -1,0 +1,174 @@
+//! The `bpf` system call, for what Debian's bpftool cannot do: tcx, and programs made on the spot.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use crate::{Host, scratch};
+
+const PROG_LOAD: libc::c_int = 5;
+const OBJ_PIN: libc::c_int = 6;
+const PROG_TEST_RUN: libc::c_int = 10;
+const PROG_GET_FD_BY_ID: libc::c_int = 13;
+const PROG_QUERY: libc::c_int = 16;
+const LINK_CREATE: libc::c_int = 28;
+
+/// A program's type, and the attach type that it expects.
+#[derive(Clone, Copy)]
+pub struct Kind(u32, u32);
+
+impl Kind {
+    pub const CLASSIFIER: Self = Self(3, 0);
+    pub const CONNECT4: Self = Self(18, 10);
+}
+
+/// A tcx hook, by its attach type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    Ingress = 46,
+    Egress = 47,
+}
+
+/// A loaded program.
+pub struct Program(OwnedFd);
+
+impl Program {
+    /// Loads `return context[offset] == value ? equal : otherwise`, for a 32-bit field.
+    pub fn comparing(
+        kind: Kind,
+        name: &str,
+        (offset, value): (i16, i32),
+        [equal, otherwise]: [i32; 2],
+    ) -> Self {
+        let instruction = |code: u8, registers: u8, offset: i16, constant: i32| {
+            pair(
+                u32::from(code) | u32::from(registers) << 8 | u32::from(offset as u16) << 16,
+                constant as u32,
+            )
+        };
+        let instructions = [
+            instruction(0x61, 0x12, offset, 0), // r2 = *(u32 *)(r1 + offset)
+            instruction(0xb7, 0x00, 0, equal),  // r0 = equal
+            instruction(0x15, 0x02, 1, value),  // if r2 == value, skip one
+            instruction(0xb7, 0x00, 0, otherwise), // r0 = otherwise
+            instruction(0x95, 0x00, 0, 0),      // exit
+        ];
+        // The kernel keeps 15 bytes of a name.
+        let mut padded = [0; 16];
+        padded
+            .iter_mut()
+            .zip(name.bytes().take(15))
+            .for_each(|(slot, byte)| *slot = byte);
+        let name = u128::from_le_bytes(padded);
+
+        let mut attributes = [0; 9];
+        attributes[0] = pair(kind.0, instructions.len() as u32);
+        attributes[1] = address(instructions.as_ptr());
+        attributes[2] = address(c"GPL".as_ptr());
+        (attributes[6], attributes[7]) = (name as u64, (name >> 64) as u64);
+        attributes[8] = pair(0, kind.1);
+        Self(create(PROG_LOAD, &mut attributes))
+    }
+
+    pub fn with_id(id: u32) -> Self {
+        Self(create(PROG_GET_FD_BY_ID, &mut [id.into()]))
+    }
+
+    /// Pins it in the lab's bpffs, for `tc` and `bpftool` to find.
+    pub fn pin(&self) -> PathBuf {
+        let path = scratch::bpffs().join(scratch::unique("program"));
+        let name = CString::new(path.as_os_str().as_bytes()).unwrap();
+        bpf(
+            OBJ_PIN,
+            &mut [address(name.as_ptr()), self.descriptor().into()],
+        )
+        .expect("pin a program");
+        path
+    }
+
+    /// Attaches it last on a tcx hook, for as long as the returned link is open.
+    pub fn attach(&self, host: &Host, ifindex: u32, hook: Hook) -> OwnedFd {
+        host.run(|| {
+            create(
+                LINK_CREATE,
+                &mut [pair(self.descriptor(), ifindex), hook as u64],
+            )
+        })
+    }
+
+    /// Runs a classifier on an Ethernet frame, as if on an interface of the calling thread's host.
+    /// Returns the verdict, and the frame as the program left it.
+    pub fn test_run(&self, ifindex: u32, frame: &[u8]) -> io::Result<(i32, Vec<u8>)> {
+        // `struct __sk_buff`, up to its `ifindex`.
+        let mut context = [0; 11];
+        context[10] = ifindex;
+        let mut output = vec![0; 2 * frame.len()];
+
+        let mut attributes = [0; 8];
+        attributes[0] = self.descriptor().into();
+        attributes[1] = pair(frame.len() as u32, output.len() as u32);
+        attributes[2] = address(frame.as_ptr());
+        attributes[3] = address(output.as_mut_ptr());
+        attributes[5] = size_of_val(&context) as u64;
+        attributes[6] = address(context.as_ptr());
+        bpf(PROG_TEST_RUN, &mut attributes)?;
+        output.truncate((attributes[1] >> 32) as usize);
+        Ok(((attributes[0] >> 32) as i32, output))
+    }
+
+    fn descriptor(&self) -> u32 {
+        self.0.as_raw_fd() as u32
+    }
+}
+
+impl Host {
+    #[track_caller]
+    pub fn ifindex(&self, interface: &str) -> u32 {
+        let name = CString::new(interface).unwrap();
+        // SAFETY: the name ends with a NUL.
+        let index = self.run(|| unsafe { libc::if_nametoindex(name.as_ptr()) });
+        assert_ne!(index, 0, "there is no interface {interface}");
+        index
+    }
+
+    /// The IDs of the programs on a tcx hook, in the order that they run.
+    pub fn tcx_programs(&self, ifindex: u32, hook: Hook) -> Vec<u32> {
+        self.run(|| {
+            let mut ids = vec![0; 64];
+            let mut attributes = [0; 8];
+            attributes[0] = pair(ifindex, hook as u32);
+            (attributes[2], attributes[3]) = (address(ids.as_mut_ptr()), ids.len() as u64);
+            bpf(PROG_QUERY, &mut attributes).expect("query a tcx hook");
+            ids.truncate(attributes[3] as usize);
+            ids
+        })
+    }
+}
+
+/// Two 32-bit fields of `union bpf_attr`, which is written here as little-endian 64-bit words.
+fn pair(first: u32, second: u32) -> u64 {
+    u64::from(first) | u64::from(second) << 32
+}
+
+fn address<T>(pointer: *const T) -> u64 {
+    pointer.expose_provenance() as u64
+}
+
+fn create(command: libc::c_int, attributes: &mut [u64]) -> OwnedFd {
+    let descriptor =
+        bpf(command, attributes).unwrap_or_else(|error| panic!("bpf({command}): {error}"));
+    // SAFETY: the command returned a new descriptor, which nothing else owns.
+    unsafe { OwnedFd::from_raw_fd(descriptor) }
+}
+
+fn bpf(command: libc::c_int, attributes: &mut [u64]) -> io::Result<libc::c_int> {
+    let size = size_of_val(attributes);
+    // SAFETY: each caller passes all the fields that its command writes, and keeps alive the
+    // buffers that they point to.
+    match unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_mut_ptr(), size) } {
+        ..0 => Err(io::Error::last_os_error()),
+        result => Ok(result as libc::c_int),
+    }
+}
