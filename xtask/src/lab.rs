@@ -8,26 +8,21 @@ use anyhow::{Context as _, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
 use crate::setup::{self, Need};
-use crate::{build, host};
+use crate::{build, dist, host};
 
 pub fn demo(sh: &Shell) -> Result<()> {
-    become_program(sh, "demo", &[Need::Lab], &[], &[])
+    prepare(sh, &[Need::Lab])?;
+    become_program(sh, "demo", &[], &[])
 }
 
 pub fn bench(sh: &Shell, arguments: &[String]) -> Result<()> {
-    let needs = [Need::Lab, Need::NodePrograms];
-    become_program(sh, "bench", &needs, &["--release"], arguments)
+    prepare(sh, &[Need::Lab, Need::NodePrograms])?;
+    package(sh)?;
+    become_program(sh, "bench", &["--release"], arguments)
 }
 
 /// Replaces xtask with the program, so that after Ctrl-C the prompt waits for its clean-up.
-fn become_program(
-    sh: &Shell,
-    name: &str,
-    needs: &[Need],
-    profile: &[&str],
-    arguments: &[String],
-) -> Result<()> {
-    prepare(sh, needs)?;
+fn become_program(sh: &Shell, name: &str, profile: &[&str], arguments: &[String]) -> Result<()> {
     cmd!(sh, "cargo build --locked -p lab --bin {name} {profile...}").run()?;
     let run = cargo(sh, "run")?.args(["--quiet", "--bin", name]);
     let error = Command::from(run.args(profile).arg("--").args(arguments)).exec();
@@ -44,6 +39,13 @@ pub fn prepare(sh: &Shell, needs: &[Need]) -> Result<()> {
     if sh.var_os("CONSUL_REDIRECT_BIN").is_none() {
         sh.set_var("CONSUL_REDIRECT_BIN", build::binary(sh)?);
     }
+    Ok(())
+}
+
+/// After [`prepare`], packages the binary under test and tells the lab where the files are.
+pub fn package(sh: &Shell) -> Result<()> {
+    let binary = sh.var("CONSUL_REDIRECT_BIN")?;
+    sh.set_var("LAB_DIST", dist::package(sh, binary.as_ref())?);
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
 use crate::setup::{self, Need};
-use crate::{dist, host, lab};
+use crate::{host, lab};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -90,8 +90,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         lab::prepare(sh, &needs.copied().collect::<Vec<_>>())?;
     }
     if targets.contains(&Target::Chart) || targets.contains(&Target::Cluster) {
-        let binary = sh.var("CONSUL_REDIRECT_BIN")?;
-        sh.set_var("LAB_DIST", dist::package(sh, binary.as_ref())?);
+        lab::package(sh)?;
     }
 
     let mut summary = Vec::new();
