@@ -1,0 +1,144 @@
+//! Addresses and ports in network byte order.
+
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+/// An IP address of either family. IPv4 is held as `::ffff:a.b.c.d`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Eq, PartialOrd, Ord)]
+pub struct Address(pub [u32; 4]);
+
+impl Address {
+    const V4_PREFIX: u32 = 0xffff_u32.to_be();
+
+    /// From a word as it stands in an IPv4 header.
+    pub const fn from_v4_word(word: u32) -> Self {
+        Self([0, 0, Self::V4_PREFIX, word])
+    }
+
+    pub const fn from_v4(ip: Ipv4Addr) -> Self {
+        Self::from_v4_word(ip.to_bits().to_be())
+    }
+
+    pub const fn from_v6(ip: Ipv6Addr) -> Self {
+        Self::from_octets(ip.octets())
+    }
+
+    pub const fn from_octets(octets: [u8; 16]) -> Self {
+        // SAFETY: both are 16 bytes of plain integers.
+        Self(unsafe { core::mem::transmute::<[u8; 16], [u32; 4]>(octets) })
+    }
+
+    pub const fn is_v4(&self) -> bool {
+        self.0[0] | self.0[1] | (self.0[2] ^ Self::V4_PREFIX) == 0
+    }
+
+    /// The word that stands in an IPv4 header.
+    pub const fn v4_word(&self) -> u32 {
+        self.0[3]
+    }
+
+    pub const fn octets(&self) -> [u8; 16] {
+        // SAFETY: both are 16 bytes of plain integers.
+        unsafe { core::mem::transmute(self.0) }
+    }
+}
+
+/// Without branches, and without the `bcmp` call that comparing arrays would need.
+impl PartialEq for Address {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        let (a, b) = (&self.0, &other.0);
+        (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) == 0
+    }
+}
+
+impl From<IpAddr> for Address {
+    fn from(ip: IpAddr) -> Self {
+        match ip {
+            IpAddr::V4(ip) => Self::from_v4(ip),
+            IpAddr::V6(ip) => Self::from_v6(ip),
+        }
+    }
+}
+
+impl From<Address> for IpAddr {
+    fn from(address: Address) -> Self {
+        Ipv6Addr::from(address.octets()).to_canonical()
+    }
+}
+
+/// A port as it stands in a TCP or UDP header.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Port(u16);
+
+impl Port {
+    pub const fn new(number: u16) -> Self {
+        Self(number.to_be())
+    }
+
+    pub const fn number(self) -> u16 {
+        u16::from_be(self.0)
+    }
+
+    pub const fn from_wire(raw: u16) -> Self {
+        Self(raw)
+    }
+
+    pub const fn wire(self) -> u16 {
+        self.0
+    }
+}
+
+/// An IP protocol number.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Protocol(pub u8);
+
+impl Protocol {
+    pub const ICMP: Self = Self(1);
+    pub const TCP: Self = Self(6);
+    pub const UDP: Self = Self(17);
+    pub const ICMPV6: Self = Self(58);
+}
+
+/// One end of a call: a frontend, a backend or a caller.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Endpoint {
+    pub address: Address,
+    pub port: Port,
+    pub protocol: Protocol,
+    zero: u8,
+}
+
+impl Endpoint {
+    pub const fn new(address: Address, port: Port, protocol: Protocol) -> Self {
+        Self {
+            address,
+            port,
+            protocol,
+            zero: 0,
+        }
+    }
+
+    pub fn from_socket(address: SocketAddr, protocol: Protocol) -> Self {
+        Self::new(address.ip().into(), Port::new(address.port()), protocol)
+    }
+
+    pub fn socket(&self) -> SocketAddr {
+        SocketAddr::new(self.address.into(), self.port.number())
+    }
+}
+
+/// An Ethernet address. All zeros means unknown.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mac(pub [u8; 6]);
+
+impl Mac {
+    pub const fn is_known(&self) -> bool {
+        let [a, b, c, d, e, f] = self.0;
+        a | b | c | d | e | f != 0
+    }
+}

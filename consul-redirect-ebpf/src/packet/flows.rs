@@ -1,0 +1,268 @@
+//! The flow table, in two tiers so that a flood of new flows cannot push out a live connection.
+
+use aya_ebpf::{
+    btf_maps::{HashMap, LruHashMap},
+    macros::btf_map,
+};
+use consul_redirect_ebpf::{
+    Backend, Endpoint, Flow, FlowKey, Outcome, Phase, Protocol, Role,
+    kernel::{self, ON_DEMAND},
+};
+
+use crate::{
+    parse::{Packet, TcpFlags},
+    skb::{SECOND, now},
+};
+
+/// As long as conntrack keeps an answered UDP flow.
+const UDP_LIFETIME: u64 = 120 * SECOND;
+
+/// UDP, and TCP that is opening or closed. Losing one of these costs a retransmission at most.
+#[btf_map(name = "flows")]
+static FLOWS: LruHashMap<FlowKey, Flow, 32_768> = LruHashMap::new();
+
+/// Established TCP. Nothing is evicted; the loader sweeps up after callers that vanish.
+#[btf_map(name = "connections")]
+static CONNECTIONS: HashMap<FlowKey, Flow, 131_072, ON_DEMAND> = HashMap::new();
+
+/// Where a caller's packet came in.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub ifindex: u32,
+    pub role: Role,
+}
+
+impl Arrival {
+    /// A caller outside may move between uplinks. A pod has one interface.
+    #[inline(always)]
+    pub fn matches(&self, flow: &Flow) -> bool {
+        self.ifindex == flow.arrival || (self.role == Role::OUTSIDE && flow.role == Role::OUTSIDE)
+    }
+}
+
+#[inline(never)]
+fn find(caller: &Endpoint, peer: &Endpoint) -> Option<&'static mut Flow> {
+    let key = FlowKey {
+        caller: *caller,
+        peer: *peer,
+    };
+    let established = if peer.protocol == Protocol::TCP {
+        CONNECTIONS.get_ptr_mut(&key)
+    } else {
+        None
+    };
+    // SAFETY: the memory stays a `Flow` while the program runs. The two directions may run on two
+    // CPUs at once, so each field is one that is written whole, by one direction or idempotently.
+    established
+        .or_else(|| FLOWS.get_ptr_mut(&key))
+        .map(|flow| unsafe { &mut *flow })
+}
+
+/// The flow between a backend and a caller, as the agent sees the caller.
+#[inline(always)]
+pub fn by_backend(seen: &Endpoint, backend: &Endpoint) -> Option<&'static mut Flow> {
+    find(seen, backend).filter(|flow| flow.backend.endpoint == *backend)
+}
+
+/// The entry that says which backend a TCP connection began with.
+#[inline(always)]
+pub fn by_frontend(caller: &Endpoint, frontend: &Endpoint) -> Option<&'static Flow> {
+    find(caller, frontend)
+        .filter(|flow| flow.frontend == *frontend)
+        .map(|flow| &*flow)
+}
+
+/// Records a SYN or a datagram on its way from `packet.source`, seen as `seen`, to `backend`.
+#[inline(never)]
+pub fn open(packet: &Packet, seen: &Endpoint, backend: &Backend, arrival: &Arrival) -> Outcome {
+    if let Some(flow) = by_backend(seen, &backend.endpoint) {
+        let is_same = flow.frontend == packet.destination && arrival.matches(flow);
+        if flow.phase.is_established() {
+            if !is_same {
+                return Outcome::Collision;
+            }
+            // Only the agent knows whether the old connection is still there. Its answer will tell.
+            flow.phase = Phase::REOPENING;
+            return Outcome::Redirected;
+        }
+        let is_whole = !packet.is_tcp()
+            || by_frontend(&packet.source, &packet.destination)
+                .is_some_and(|entry| entry.backend.endpoint == backend.endpoint);
+        if is_same && is_whole && flow.phase != Phase::CLOSED {
+            flow.last_seen = now();
+            return Outcome::Redirected;
+        }
+    }
+    // The caller is reusing the port of a connection to an earlier backend.
+    if packet.is_tcp()
+        && let Some(earlier) = by_frontend(&packet.source, &packet.destination)
+        && earlier.phase.is_established()
+    {
+        if !arrival.matches(earlier) {
+            return Outcome::Collision;
+        }
+        Keys::of(&packet.source, earlier).remove_established();
+    }
+
+    let flow = Flow {
+        backend: *backend,
+        frontend: packet.destination,
+        arrival: arrival.ifindex,
+        role: arrival.role,
+        last_seen: now(),
+        ..Flow::default()
+    };
+    let mut key = FlowKey {
+        caller: *seen,
+        peer: backend.endpoint,
+    };
+    let mut stored = FLOWS.insert(&key, &flow, 0);
+    if packet.is_tcp() {
+        key = FlowKey {
+            caller: packet.source,
+            peer: packet.destination,
+        };
+        stored = stored.and(FLOWS.insert(&key, &flow, 0));
+    }
+    if stored.is_ok() {
+        Outcome::Redirected
+    } else {
+        Outcome::Failed
+    }
+}
+
+/// A direct call to a backend takes over its caller's port, so that it gets its own replies.
+/// It does not take it from an established connection.
+#[inline(never)]
+pub fn yield_to_direct_call(packet: &Packet, ifindex: u32) {
+    // A packet that we translated on one interface looks like a direct call on the next.
+    if by_backend(&packet.source, &packet.destination)
+        .is_some_and(|flow| flow.arrival == ifindex && !flow.phase.is_established())
+    {
+        let _ = FLOWS.remove(FlowKey {
+            caller: packet.source,
+            peer: packet.destination,
+        });
+    }
+}
+
+/// Follows a TCP segment from the caller, other than its SYN.
+#[inline(always)]
+pub fn track_caller(flow: &mut Flow, packet: &Packet) {
+    flow.last_seen = now();
+    if packet.flags.has(TcpFlags::FIN) {
+        flow.caller_fin = 1;
+    }
+    // Only a caller that saw the agent's SYN can acknowledge it, so forged floods stay evictable.
+    let completes = flow.phase == Phase::ANSWERED
+        && packet.flags.has(TcpFlags::ACK)
+        && packet
+            .acknowledged
+            .wrapping_sub(flow.agent_syn)
+            .wrapping_sub(1)
+            <= u16::MAX.into();
+    if is_over(flow, packet) {
+        close(flow, &packet.source);
+    } else if completes {
+        establish(flow, &packet.source);
+    }
+}
+
+/// Follows a packet from the agent to `caller`. Returns whether it belongs to the flow.
+#[inline(always)]
+pub fn track_agent(flow: &mut Flow, packet: &Packet, caller: &Endpoint) -> bool {
+    if !packet.is_tcp() {
+        let time = now();
+        let is_live = time < flow.last_seen + UDP_LIFETIME;
+        if is_live {
+            flow.last_seen = time;
+        }
+        return is_live;
+    }
+    if packet.flags.has(TcpFlags::SYN) {
+        match flow.phase {
+            Phase::OPENING => flow.phase = Phase::ANSWERED,
+            Phase::REOPENING => {
+                (flow.phase, flow.caller_fin, flow.agent_fin) = (Phase::ESTABLISHED, 0, 0)
+            }
+            // The agent has accepted a direct call from this port, so our connection is gone.
+            Phase::ESTABLISHED if packet.sequence != flow.agent_syn => {
+                Keys::of(caller, flow).remove_established();
+                return false;
+            }
+            _ => {}
+        }
+        flow.agent_syn = packet.sequence;
+    }
+    if packet.flags.has(TcpFlags::FIN) {
+        flow.agent_fin = 1;
+    }
+    if is_over(flow, packet) {
+        close(flow, caller);
+    }
+    true
+}
+
+#[inline(always)]
+fn is_over(flow: &Flow, packet: &Packet) -> bool {
+    packet.flags.has(TcpFlags::RST) || flow.caller_fin & flow.agent_fin != 0
+}
+
+/// Moves a flow to the upper tier. It enters one before it leaves the other, so it is always found.
+#[inline(never)]
+fn establish(flow: &mut Flow, caller: &Endpoint) {
+    flow.phase = Phase::ESTABLISHED;
+    let keys = Keys::of(caller, flow);
+    if CONNECTIONS.insert(&keys.backend, &*flow, 0).is_ok()
+        && CONNECTIONS.insert(&keys.frontend, &*flow, 0).is_ok()
+    {
+        let _ = FLOWS.remove(&keys.backend);
+        let _ = FLOWS.remove(&keys.frontend);
+    } else {
+        // The tier is full. The connection works from the lower one, without protection.
+        keys.remove_established();
+        kernel::count(&flow.frontend, Outcome::Failed);
+    }
+}
+
+/// Moves a flow to the lower tier, where its last segments still find it.
+#[inline(never)]
+fn close(flow: &mut Flow, caller: &Endpoint) {
+    let was_established = flow.phase.is_established();
+    flow.phase = Phase::CLOSED;
+    if was_established {
+        let keys = Keys::of(caller, flow);
+        let _ = FLOWS.insert(&keys.frontend, &*flow, 0);
+        let _ = FLOWS.insert(&keys.backend, &*flow, 0);
+        keys.remove_established();
+    }
+}
+
+/// The two keys of a TCP flow.
+struct Keys {
+    frontend: FlowKey,
+    backend: FlowKey,
+}
+
+impl Keys {
+    #[inline(always)]
+    fn of(caller: &Endpoint, flow: &Flow) -> Self {
+        let backend = &flow.backend.endpoint;
+        Self {
+            frontend: FlowKey {
+                caller: *caller,
+                peer: flow.frontend,
+            },
+            backend: FlowKey {
+                caller: Flow::seen_as(caller, backend, flow.role),
+                peer: *backend,
+            },
+        }
+    }
+
+    #[inline(always)]
+    fn remove_established(&self) {
+        let _ = CONNECTIONS.remove(&self.frontend);
+        let _ = CONNECTIONS.remove(&self.backend);
+    }
+}

@@ -1,0 +1,99 @@
+//! The packet path: translates at tc ingress, before conntrack, and undoes it at egress, after it.
+//!
+//! Needs Linux 5.10.
+
+#![no_std]
+#![no_main]
+
+mod admission;
+mod flows;
+mod fragments;
+mod icmp;
+mod maps;
+mod parse;
+mod reset;
+mod rewrite;
+mod skb;
+mod translate;
+
+use aya_ebpf::{
+    bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC},
+    macros::classifier,
+    programs::TcContext,
+};
+use consul_redirect_ebpf::Protocol;
+
+use crate::{
+    parse::{Packet, Piece},
+    rewrite::Rewrite,
+    skb::Skb,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+enum Direction {
+    In,
+    Out,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(i32)]
+enum Verdict {
+    /// Run the next program, for tcx and for clsact alike.
+    Next = TC_ACT_UNSPEC,
+    Drop = TC_ACT_SHOT,
+    /// Send the packet where a redirect helper has just said.
+    Redirect = TC_ACT_REDIRECT,
+}
+
+#[classifier]
+fn redirect_in(ctx: TcContext) -> i32 {
+    handle(Skb::new(&ctx), Direction::In).unwrap_or(Verdict::Next) as i32
+}
+
+#[classifier]
+fn redirect_out(ctx: TcContext) -> i32 {
+    handle(Skb::new(&ctx), Direction::Out).unwrap_or(Verdict::Next) as i32
+}
+
+/// `None` means that the packet is not ours, and that nothing in it has changed.
+#[inline(always)]
+fn handle(skb: Skb, direction: Direction) -> Option<Verdict> {
+    // The VLAN's own interface will see a tagged packet.
+    if skb.has_vlan_tag() {
+        return None;
+    }
+    let interface = maps::interface(skb.ifindex())?;
+    let mut packet = Packet::default();
+    packet.read_network(skb, interface.link_header.into())?;
+    if !packet.fits(skb) {
+        return None;
+    }
+
+    match packet.piece {
+        Piece::Later => return fragments::follow(skb, &packet, direction),
+        // Its ID may have been another datagram's a moment ago.
+        Piece::First => fragments::forget(skb, &packet, direction),
+        Piece::Whole => {}
+    }
+    match packet.protocol() {
+        Protocol::TCP | Protocol::UDP => {}
+        Protocol::ICMP | Protocol::ICMPV6 => return icmp::translate(skb, &packet, direction),
+        _ => return None,
+    }
+    packet.read_ports(skb)?;
+    if !maps::concerns_us(&packet) {
+        return None;
+    }
+    packet.read_transport(skb)?;
+
+    let mut rewrite = Rewrite::keeping(&packet);
+    match direction {
+        Direction::In => translate::arriving(skb, interface, &packet, &mut rewrite)?,
+        Direction::Out => translate::leaving(skb, interface, &packet, &mut rewrite)?,
+    }
+    if packet.piece == Piece::First {
+        fragments::remember(skb, &packet, direction, &mut rewrite);
+    }
+    Some(rewrite.apply(skb, &packet))
+}

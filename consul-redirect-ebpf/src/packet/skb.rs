@@ -1,0 +1,164 @@
+//! The kernel's helpers for one packet, as safe methods.
+
+use core::{
+    mem::{MaybeUninit, offset_of},
+    ptr,
+};
+
+use aya_ebpf::{
+    bindings::__sk_buff,
+    helpers::{
+        bpf_csum_diff, bpf_ktime_get_ns, bpf_l3_csum_replace, bpf_l4_csum_replace, bpf_redirect,
+        bpf_redirect_neigh, bpf_redirect_peer, bpf_skb_change_type, bpf_skb_load_bytes,
+        bpf_skb_store_bytes,
+    },
+    programs::TcContext,
+};
+use consul_redirect_ebpf::context;
+
+use crate::Verdict;
+
+pub const SECOND: u64 = 1_000_000_000;
+
+/// `CLOCK_MONOTONIC`, in nanoseconds.
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper has no arguments.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+/// What replacing `old` with `new` adds to a checksum.
+#[inline(always)]
+pub fn checksum_change(old: &[u32; 4], new: &[u32; 4]) -> u32 {
+    // SAFETY: the helper only reads, and both arrays have 16 bytes.
+    unsafe { bpf_csum_diff(old.as_ptr().cast_mut(), 16, new.as_ptr().cast_mut(), 16, 0) as u32 }
+}
+
+/// The packet that the program was called with. The helpers check all offsets against it.
+#[derive(Clone, Copy)]
+pub struct Skb(*mut __sk_buff);
+
+macro_rules! field {
+    ($skb:ident.$field:ident) => {
+        // SAFETY: this is the program's context, and the offset is a field's.
+        unsafe { context::read::<_, { offset_of!(__sk_buff, $field) }>($skb.0) }
+    };
+}
+
+#[inline(always)]
+fn succeeded(result: i64) -> Option<()> {
+    (result == 0).then_some(())
+}
+
+impl Skb {
+    #[inline(always)]
+    pub fn new(ctx: &TcContext) -> Self {
+        Self(ctx.skb.skb)
+    }
+
+    #[inline(always)]
+    pub fn context(self) -> *mut __sk_buff {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> u32 {
+        field!(self.len)
+    }
+
+    #[inline(always)]
+    pub fn ifindex(self) -> u32 {
+        field!(self.ifindex)
+    }
+
+    /// In network byte order.
+    #[inline(always)]
+    pub fn ether_type(self) -> u16 {
+        field!(self.protocol) as u16
+    }
+
+    #[inline(always)]
+    pub fn has_vlan_tag(self) -> bool {
+        const VLAN_ID: u32 = 0xfff;
+        field!(self.vlan_present) != 0 && field!(self.vlan_tci) & VLAN_ID != 0
+    }
+
+    /// Whether this stands for several packets, to be cut up later.
+    #[inline(always)]
+    pub fn is_aggregate(self) -> bool {
+        field!(self.gso_size) != 0
+    }
+
+    /// Whether a socket of the node sent it, and it has arrived on no interface since.
+    #[inline(always)]
+    pub fn is_from_node(self) -> bool {
+        field!(self.ingress_ifindex) == 0
+    }
+
+    /// `T` must be a header or an integer: any bytes must be a valid `T`.
+    #[inline(always)]
+    pub fn load<T: Copy>(self, offset: u32) -> Option<T> {
+        let mut value = MaybeUninit::<T>::uninit();
+        let size = size_of::<T>() as u32;
+        // SAFETY: the helper fills all `size` bytes when it succeeds.
+        unsafe {
+            succeeded(bpf_skb_load_bytes(
+                self.0.cast(),
+                offset,
+                value.as_mut_ptr().cast(),
+                size,
+            ))?;
+            Some(value.assume_init())
+        }
+    }
+
+    #[inline(always)]
+    pub fn store<T: Copy>(self, offset: u32, value: &T, flags: u32) -> Option<()> {
+        let (bytes, size) = (ptr::from_ref(value).cast(), size_of::<T>() as u32);
+        // SAFETY: `bytes` has `size` bytes.
+        succeeded(unsafe { bpf_skb_store_bytes(self.0, offset, bytes, size, flags.into()) })
+    }
+
+    /// Adds `change` to the checksum of an IPv4 header.
+    #[inline(always)]
+    pub fn mend_ip_checksum(self, offset: u32, change: u32) -> Option<()> {
+        // SAFETY: the helper takes the context and integers.
+        succeeded(unsafe { bpf_l3_csum_replace(self.0, offset, 0, change.into(), 0) })
+    }
+
+    /// Adds `change` to a TCP, UDP or ICMP checksum, as far as no offload will.
+    #[inline(always)]
+    pub fn mend_transport_checksum(self, offset: u32, change: u32, flags: u32) -> Option<()> {
+        // SAFETY: the helper takes the context and integers.
+        succeeded(unsafe { bpf_l4_csum_replace(self.0, offset, 0, change.into(), flags.into()) })
+    }
+
+    /// Sends the packet out of the interface that it arrived on.
+    #[inline(always)]
+    pub fn send_back(self) -> Verdict {
+        // SAFETY: the helper takes integers.
+        unsafe { bpf_redirect(self.ifindex(), 0) };
+        Verdict::Redirect
+    }
+
+    /// Sends the packet out of `ifindex`, with the link header that the kernel resolves.
+    #[inline(always)]
+    pub fn send_to_neighbour(self, ifindex: u32) -> Verdict {
+        const PACKET_HOST: u32 = 0;
+        // SAFETY: the helpers take the context, integers and an optional next hop.
+        unsafe {
+            // A bridge port sees frames for the bridge as another host's, and `lo` would drop them.
+            bpf_skb_change_type(self.0, PACKET_HOST);
+            bpf_redirect_neigh(ifindex, ptr::null_mut(), 0, 0);
+        }
+        Verdict::Redirect
+    }
+
+    /// Hands the packet to the far end of a veth, whatever its size.
+    #[inline(always)]
+    pub fn send_to_peer(self, veth: u32) -> Verdict {
+        // SAFETY: the helper takes integers.
+        unsafe { bpf_redirect_peer(veth, 0) };
+        Verdict::Redirect
+    }
+}
