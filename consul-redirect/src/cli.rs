@@ -1,0 +1,127 @@
+//! The command line.
+
+use std::{
+    fmt::Display,
+    io::{self, Write as _},
+    path::PathBuf,
+};
+
+use anyhow::{Result, ensure};
+use clap::{CommandFactory as _, Parser, Subcommand};
+
+use crate::{
+    daemon::{self, RunFlags},
+    datapath::{self, PinDir},
+    explain::{doctor, status::Status},
+    rules::{self, RuleFlags},
+    ship,
+};
+
+/// Delivers calls to a node's IP to that node's Consul agent pod, with eBPF in place of hostPort.
+#[derive(Parser)]
+#[command(version)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Load and attach the programs, and follow the cluster
+    Run(RunFlags),
+    /// Show where each frontend goes, or why nowhere
+    Status {
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        pin_dir: PinDir,
+    },
+    /// Check the node, RBAC and the agent, and make a call through each TCP frontend
+    ///
+    /// Takes the flags of `run`. With no rule flags, it checks the running loader's rules.
+    Doctor(RunFlags),
+    /// Print the rules in normal form. Needs no root and no cluster
+    Validate(RuleFlags),
+    /// Remove everything that `run` left on this node
+    Uninstall {
+        #[command(flatten)]
+        pin_dir: PinDir,
+    },
+    #[command(flatten)]
+    Ship(ship::Command),
+    /// Mount bpffs, unless it is mounted
+    MountBpffs {
+        #[arg(default_value = "/sys/fs/bpf")]
+        path: PathBuf,
+    },
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Cli {
+    pub async fn run(self) -> Result<()> {
+        match self.command {
+            Command::Run(flags) => {
+                flags.log.install();
+                daemon::run(flags).await
+            }
+            Command::Status {
+                json: false,
+                pin_dir,
+            } => print(Status::read(&pin_dir.path)?),
+            Command::Status {
+                json: true,
+                pin_dir,
+            } => print(serde_json::to_string_pretty(&Status::read(&pin_dir.path)?)? + "\n"),
+            Command::Doctor(flags) => {
+                flags.log.install_quietly();
+                let findings = doctor::examine(&flags).await?;
+                print(&findings)?;
+                ensure!(
+                    findings.failures == 0,
+                    "{} of the checks failed; each has its fix above",
+                    findings.failures
+                );
+                Ok(())
+            }
+            Command::Validate(flags) => print(rules::to_yaml(&flags.rules()?)?),
+            Command::Uninstall { pin_dir } => {
+                datapath::uninstall(&pin_dir.path)?;
+                print(format_args!(
+                    "nothing of consul-redirect is left under {} or on any interface\n",
+                    pin_dir.path.display()
+                ))
+            }
+            Command::Ship(command) => command.run().await,
+            Command::MountBpffs { path } => datapath::mount_bpffs(&path),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(
+                    shell,
+                    &mut Self::command(),
+                    env!("CARGO_PKG_NAME"),
+                    &mut script,
+                );
+                print(String::from_utf8(script)?)
+            }
+        }
+    }
+}
+
+/// `print!` would panic when the reader, such as `head`, has had enough.
+fn print(text: impl Display) -> Result<()> {
+    match io::stdout().write_all(text.to_string().as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_are_consistent() {
+        Cli::command().debug_assert();
+    }
+}

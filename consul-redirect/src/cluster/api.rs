@@ -1,0 +1,290 @@
+//! Requests to the API server, and what their failures mean.
+
+use std::{
+    env, fmt,
+    net::IpAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result, anyhow};
+use futures_util::{AsyncBufRead, AsyncReadExt as _};
+use kube::{
+    Client, Config,
+    config::{KubeConfigOptions, Kubeconfig},
+    core::{
+        Request,
+        params::{ListParams, WatchParams},
+    },
+};
+use serde::de::DeserializeOwned;
+use tokio::time::timeout;
+
+use super::wire::List;
+use crate::rules::{Namespace, ServiceName};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const LIST_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A client for the cluster in `kubeconfig`, or for the one that this pod runs in.
+pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
+    Client::try_from(config(kubeconfig).await?)
+        .context("cannot use the credentials for the API server; check the kubeconfig")
+}
+
+async fn config(kubeconfig: Option<&Path>) -> Result<Config> {
+    let mut config = match kubeconfig.filter(|paths| !paths.as_os_str().is_empty()) {
+        Some(paths) => from_files(paths).await.map_err(|error| {
+            anyhow!(
+                "cannot use the kubeconfig {}: {error}; check --kubeconfig",
+                paths.display()
+            )
+        })?,
+        None => Config::incluster().map_err(|error| {
+            anyhow!("no in-cluster credentials ({error}); outside a pod, pass --kubeconfig")
+        })?,
+    };
+    // The client's own retries would hide an outage for minutes.
+    config.default_retry = false;
+    config.connect_timeout = Some(CONNECT_TIMEOUT);
+    Ok(config)
+}
+
+/// Like kubectl's, the path may be a list.
+async fn from_files(paths: &Path) -> Result<Config> {
+    let mut merged = Kubeconfig::default();
+    for path in env::split_paths(paths) {
+        merged = merged.merge(Kubeconfig::read_from(path)?)?;
+    }
+    Ok(Config::from_custom_kubeconfig(merged, &KubeConfigOptions::default()).await?)
+}
+
+/// Where the loader itself dials the API server. Redirecting that would cut it off for good.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ApiServer {
+    /// `None` if it is dialled by name, which may stand for any address.
+    pub ip: Option<IpAddr>,
+    pub port: u16,
+}
+
+/// How to reach the cluster, and which node this is.
+#[derive(clap::Args, Clone, Debug)]
+#[command(next_help_heading = "Cluster")]
+pub struct Access {
+    /// The Node that this runs on
+    #[arg(long, env = "NODE_NAME", value_parser = node_name)]
+    pub node_name: String,
+
+    /// [default: the pod's service account]
+    #[arg(long, env = "KUBECONFIG", value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+
+    /// How long one watch lasts. One that dies silently is noticed 5 s after this
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=280))]
+    pub watch_timeout: u32,
+}
+
+fn node_name(text: &str) -> Result<String, &'static str> {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
+    (!text.is_empty() && text.chars().all(is_allowed))
+        .then(|| text.to_owned())
+        .ok_or("not a node name; use one that `kubectl get nodes` shows")
+}
+
+impl Access {
+    pub async fn connect(&self) -> Result<Client> {
+        connect(self.kubeconfig.as_deref()).await
+    }
+
+    pub async fn api_server(&self) -> Result<ApiServer> {
+        let url = config(self.kubeconfig.as_deref()).await?.cluster_url;
+        Ok(ApiServer {
+            ip: url
+                .host()
+                .and_then(|host| host.trim_matches(['[', ']']).parse().ok()),
+            port: url
+                .port_u16()
+                .unwrap_or(if url.scheme_str() == Some("http") {
+                    80
+                } else {
+                    443
+                }),
+        })
+    }
+}
+
+/// What one watch is of. Each is narrowed to this node or to one name by the API server.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Node(String),
+    Pods { namespace: Namespace, node: String },
+    Service(ServiceName),
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Node(name) => write!(f, "node {name}"),
+            Self::Pods { namespace, .. } => write!(f, "pods in namespace {namespace}"),
+            Self::Service(name) => write!(f, "service {name}"),
+        }
+    }
+}
+
+impl Subject {
+    fn request(&self) -> (Request, String) {
+        match self {
+            Self::Node(name) => (
+                Request::new("/api/v1/nodes"),
+                format!("metadata.name={name}"),
+            ),
+            Self::Pods { namespace, node } => (
+                Request::new(format!("/api/v1/namespaces/{namespace}/pods")),
+                format!("spec.nodeName={node}"),
+            ),
+            Self::Service(ServiceName { namespace, name }) => (
+                Request::new(format!("/api/v1/namespaces/{namespace}/services")),
+                format!("metadata.name={name}"),
+            ),
+        }
+    }
+
+    /// The whole list at its latest version. A lagging replica's cache could name a dead pod.
+    pub(super) async fn list<T: DeserializeOwned>(
+        &self,
+        client: &Client,
+    ) -> Result<List<T>, Failure> {
+        let (request, fields) = self.request();
+        let request = request
+            .list(&ListParams::default().fields(&fields))
+            .map_err(kube::Error::BuildRequest)?;
+        let mut body = Vec::new();
+        timeout(LIST_TIMEOUT, async {
+            let mut reply = Box::pin(client.request_stream(request).await?);
+            reply
+                .read_to_end(&mut body)
+                .await
+                .map_err(kube::Error::ReadEvents)
+        })
+        .await
+        .map_err(|_| Failure::silence(LIST_TIMEOUT))??;
+
+        let list: List<T> = serde_json::from_slice(&body).map_err(kube::Error::SerdeError)?;
+        if !list.metadata.r#continue.is_empty() {
+            return Err(Failure::new(
+                FailureKind::Malformed,
+                "the list is incomplete",
+            ));
+        }
+        Ok(list)
+    }
+
+    /// The events after `version`, one a line, for `seconds`.
+    pub(super) async fn watch(
+        &self,
+        client: &Client,
+        version: &str,
+        seconds: u32,
+    ) -> Result<impl AsyncBufRead + use<>, Failure> {
+        let (request, fields) = self.request();
+        let params = WatchParams::default().fields(&fields).timeout(seconds);
+        let request = request
+            .watch(&params, version)
+            .map_err(kube::Error::BuildRequest)?;
+        Ok(client.request_stream(request).await?)
+    }
+
+    /// The failure in words, with the fix if it is the operator's to make.
+    pub(super) fn explain(&self, failure: &Failure) -> String {
+        let (resource, role) = match self {
+            Self::Node(_) => ("nodes", "a ClusterRole".to_owned()),
+            Self::Pods { namespace, .. } => ("pods", format!("a Role in namespace {namespace}")),
+            Self::Service(name) => (
+                "services",
+                format!("a Role in namespace {}", name.namespace),
+            ),
+        };
+        let fix = match failure.kind {
+            FailureKind::Forbidden => {
+                format!("; RBAC must allow list and watch on {resource}, through {role}")
+            }
+            FailureKind::Unauthorized => "; check the token or client certificate".to_owned(),
+            _ => String::new(),
+        };
+        format!("cannot watch {self}: {}{fix}", failure.message)
+    }
+}
+
+/// A label of the API error metric.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailureKind {
+    Unreachable,
+    Timeout,
+    Unauthorized,
+    Forbidden,
+    Gone,
+    Throttled,
+    Server,
+    Malformed,
+}
+
+impl FailureKind {
+    pub const NAMES: [&str; 8] = [
+        "unreachable",
+        "timeout",
+        "unauthorized",
+        "forbidden",
+        "gone",
+        "throttled",
+        "server",
+        "malformed",
+    ];
+}
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+}
+
+impl Failure {
+    pub(super) fn new(kind: FailureKind, message: impl fmt::Display) -> Self {
+        Self {
+            kind,
+            message: format!("{message:#}").replace('\n', " "),
+        }
+    }
+
+    pub(super) fn silence(waited: Duration) -> Self {
+        Self::new(
+            FailureKind::Timeout,
+            format_args!("no answer within {} s", waited.as_secs()),
+        )
+    }
+}
+
+impl From<kube::Error> for Failure {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => {
+                let kind = match status.code {
+                    401 => FailureKind::Unauthorized,
+                    403 => FailureKind::Forbidden,
+                    410 => FailureKind::Gone,
+                    429 => FailureKind::Throttled,
+                    _ => FailureKind::Server,
+                };
+                Self::new(
+                    kind,
+                    format_args!("{} {:.300}", status.code, status.message.trim()),
+                )
+            }
+            kube::Error::SerdeError(error) => Self::new(
+                FailureKind::Malformed,
+                format_args!("unreadable reply: {error}"),
+            ),
+            other => Self::new(FailureKind::Unreachable, anyhow!(other).root_cause()),
+        }
+    }
+}

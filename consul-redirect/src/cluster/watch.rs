@@ -1,0 +1,287 @@
+//! One list-and-watch loop. Its cache always holds a whole list, or nothing yet.
+//!
+//! kube's own watcher hides bookmarks and cannot tell a quiet watch from a dead one.
+
+use std::{
+    collections::BTreeMap,
+    pin::pin,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use futures_util::{AsyncBufRead, AsyncBufReadExt as _, StreamExt as _};
+use kube::{Client, core::WatchEvent};
+use serde::de::DeserializeOwned;
+use tokio::{
+    task::JoinHandle,
+    time::{Instant, sleep, timeout_at},
+};
+use tracing::{info, warn};
+
+use super::{
+    Shared,
+    api::{Failure, FailureKind, Subject},
+    wire::Object,
+};
+use crate::system::Uptime;
+
+const FIRST_DELAY: Duration = Duration::from_millis(200);
+const LONGEST_DELAY: Duration = Duration::from_secs(10);
+/// How long after its timeout a watch is taken for dead.
+pub const GRACE: Duration = Duration::from_secs(5);
+/// After this many failures in a row the version may be from before a restore of etcd.
+const FAILURES_BEFORE_RELIST: u32 = 3;
+
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    /// The last successful response. `None` until the first list.
+    pub heard: Option<Uptime>,
+    pub failure: Option<Failure>,
+    /// Failures since the last good watch.
+    pub failures: u32,
+}
+
+pub struct Cache<T> {
+    pub objects: BTreeMap<String, Arc<T>>,
+    pub health: Health,
+}
+
+/// Stops when it is dropped.
+pub struct Watch<T> {
+    cache: Arc<Mutex<Cache<T>>>,
+    task: JoinHandle<()>,
+}
+
+impl<T> Drop for Watch<T> {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+fn lock<T>(cache: &Mutex<T>) -> MutexGuard<'_, T> {
+    cache.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An object that can be watched, and the two parts of its JSON.
+pub trait Watched: From<Wire<Self>> + PartialEq + Send + Sync + 'static {
+    type Spec: DeserializeOwned + Default + Send;
+    type Status: DeserializeOwned + Default + Send;
+}
+
+type Wire<T> = Object<<T as Watched>::Spec, <T as Watched>::Status>;
+
+impl<T: Watched> Watch<T> {
+    pub fn start(subject: Subject, shared: Arc<Shared>) -> Self {
+        let cache = Arc::new(Mutex::new(Cache {
+            objects: BTreeMap::new(),
+            health: Health::default(),
+        }));
+        let watcher = Watcher {
+            subject,
+            shared,
+            cache: Arc::clone(&cache),
+            version: None,
+        };
+        Self {
+            cache,
+            task: tokio::spawn(watcher.run()),
+        }
+    }
+
+    pub fn cache(&self) -> MutexGuard<'_, Cache<T>> {
+        lock(&self.cache)
+    }
+}
+
+struct Watcher<T> {
+    subject: Subject,
+    shared: Arc<Shared>,
+    cache: Arc<Mutex<Cache<T>>>,
+    /// Where to resume. `None` calls for a list.
+    version: Option<String>,
+}
+
+impl<T: Watched> Watcher<T> {
+    async fn run(mut self) {
+        loop {
+            let Err(failure) = self.follow().await;
+            let failures = self.record(failure);
+            sleep(backoff(failures)).await;
+        }
+    }
+
+    /// Each attempt has a new client: new connections, and credentials as they now are on disk.
+    async fn follow(&mut self) -> Result<std::convert::Infallible, Failure> {
+        let client = (self.shared.access.connect().await)
+            .map_err(|error| Failure::new(FailureKind::Unauthorized, error))?;
+        loop {
+            self.watch_once(&client).await?;
+        }
+    }
+
+    async fn watch_once(&mut self, client: &Client) -> Result<(), Failure> {
+        let mut listed = None;
+        let version = match self.version.clone() {
+            Some(version) => version,
+            None => {
+                let list = self.subject.list::<Wire<T>>(client).await?;
+                let objects = list.items.into_iter().flatten();
+                listed = Some(
+                    objects
+                        .map(|object| (object.metadata.name.clone(), Arc::new(object.into())))
+                        .collect(),
+                );
+                list.metadata.resource_version
+            }
+        };
+
+        // Jitter keeps the nodes of a cluster from renewing their watches in step.
+        let longest = self.shared.access.watch_timeout;
+        let seconds = fastrand::u32(longest - longest / 4..=longest);
+        let patience = Duration::from_secs(seconds.into()) + GRACE;
+        let opened = Instant::now();
+        let events = timeout_at(
+            opened + GRACE * 2,
+            self.subject.watch(client, &version, seconds),
+        )
+        .await
+        .unwrap_or(Err(Failure::silence(GRACE * 2)));
+
+        // A view that RBAC will not let us follow is not one to start redirecting by.
+        let is_forbidden = events
+            .as_ref()
+            .is_err_and(|failure| failure.kind == FailureKind::Forbidden);
+        if let Some(objects) = listed.filter(|_| !is_forbidden) {
+            self.version = Some(version);
+            self.update(|cache| *cache = objects);
+            crate::system::release_free_memory();
+        }
+        timeout_at(opened + patience, self.read(events?))
+            .await
+            .map_err(|_| Failure::silence(patience))??;
+        if opened.elapsed() < Duration::from_millis(500) {
+            return Err(Failure::new(
+                FailureKind::Unreachable,
+                "the watch was closed at once",
+            ));
+        }
+        self.succeed();
+        Ok(())
+    }
+
+    async fn read(&mut self, events: impl AsyncBufRead) -> Result<(), Failure> {
+        let mut lines = pin!(events.lines());
+        // An expired version is answered with 200 and then an error event, so wait for that.
+        let first = tokio::time::timeout(Duration::from_millis(500), lines.next()).await;
+        let mut next = match first {
+            Ok(line) => line,
+            Err(_) => {
+                self.succeed();
+                lines.next().await
+            }
+        };
+        while let Some(line) = next {
+            let line = line.map_err(kube::Error::ReadEvents)?;
+            self.apply(serde_json::from_str(&line).map_err(kube::Error::SerdeError)?)?;
+            next = lines.next().await;
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, event: WatchEvent<Wire<T>>) -> Result<(), Failure> {
+        match event {
+            WatchEvent::Added(object) | WatchEvent::Modified(object) => {
+                self.version = Some(object.metadata.resource_version.clone());
+                self.update(|cache| {
+                    drop(cache.insert(object.metadata.name.clone(), Arc::new(object.into())))
+                });
+            }
+            WatchEvent::Deleted(object) => {
+                self.version = Some(object.metadata.resource_version);
+                self.update(|cache| drop(cache.remove(&object.metadata.name)));
+            }
+            WatchEvent::Bookmark(bookmark) => {
+                self.version = Some(bookmark.metadata.resource_version)
+            }
+            WatchEvent::Error(status) => return Err(kube::Error::Api(status).into()),
+        }
+        self.succeed();
+        Ok(())
+    }
+
+    fn update(&self, change: impl FnOnce(&mut BTreeMap<String, Arc<T>>)) {
+        let mut cache = lock(&self.cache);
+        change(&mut cache.objects);
+        cache.health.heard = Some(Uptime::now());
+        self.shared.changed.notify_one();
+    }
+
+    fn succeed(&self) {
+        let health = &mut lock(&self.cache).health;
+        if health
+            .failure
+            .as_ref()
+            .is_some_and(|failure| failure.kind != FailureKind::Gone)
+        {
+            info!("watching {} again", self.subject);
+        }
+        *health = Health {
+            heard: Some(Uptime::now()),
+            failure: None,
+            failures: 0,
+        };
+        self.shared.changed.notify_one();
+    }
+
+    /// Returns how many failures there have been in a row.
+    fn record(&mut self, failure: Failure) -> u32 {
+        self.shared.count(failure.kind);
+        let health = &mut lock(&self.cache).health;
+        health.failures = health.failures.saturating_add(1);
+        if health.failures >= FAILURES_BEFORE_RELIST
+            || matches!(failure.kind, FailureKind::Gone | FailureKind::Malformed)
+        {
+            self.version = None;
+        }
+        // Missing RBAC at start-up ends the loader, with this same message.
+        let is_fatal = failure.kind == FailureKind::Forbidden && health.heard.is_none();
+        if !is_fatal
+            && health
+                .failure
+                .as_ref()
+                .is_none_or(|last| last.kind != failure.kind)
+        {
+            warn!(
+                "{}; keeping the last view and retrying",
+                self.subject.explain(&failure)
+            );
+        }
+        health.failure = Some(failure);
+        self.shared.changed.notify_one();
+        health.failures
+    }
+}
+
+/// Doubles up to the cap, and takes a random point in the upper half.
+fn backoff(failures: u32) -> Duration {
+    let doubled = FIRST_DELAY.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1)));
+    doubled
+        .min(LONGEST_DELAY)
+        .mul_f64(0.5 + fastrand::f64() / 2.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn backoff_starts_short_is_jittered_and_is_capped() {
+        assert!(backoff(1) <= FIRST_DELAY);
+        let late: Vec<_> = [7, 8, 40, u32::MAX].map(backoff).into();
+        assert!(
+            late.iter()
+                .all(|delay| (LONGEST_DELAY / 2..=LONGEST_DELAY).contains(delay))
+        );
+        assert_ne!(late[0], late[1]);
+    }
+}

@@ -1,0 +1,279 @@
+//! The API's JSON, cut down to the fields that are read.
+//!
+//! k8s-openapi's full types would keep every annotation and environment variable of every pod in
+//! memory, and would add megabytes to the binary.
+
+use std::net::IpAddr;
+
+use k8s_openapi::apimachinery::pkg::{apis::meta::v1::Time, util::intstr::IntOrString};
+use serde::Deserialize;
+
+use super::objects;
+use crate::rules::{Labels, Protocol, TargetPort};
+
+/// Declares structs in which every field may be missing.
+macro_rules! json {
+    ($($vis:vis struct $name:ident $body:tt)*) => {$(
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        $vis struct $name $body
+    )*};
+}
+
+#[derive(Deserialize)]
+pub struct Object<Spec, Status> {
+    #[serde(default)]
+    pub metadata: Metadata,
+    #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+json! {
+    pub struct Metadata {
+        pub name: String,
+        pub resource_version: String,
+        /// Set on a list that is only a first page.
+        pub r#continue: String,
+        uid: String,
+        labels: Labels,
+        creation_timestamp: Option<Time>,
+        deletion_timestamp: Option<Time>,
+    }
+    pub struct Unread {}
+
+    pub struct NodeStatus { addresses: Vec<NodeAddress> }
+    struct NodeAddress { r#type: String, address: String }
+
+    pub struct PodSpec {
+        host_network: bool,
+        containers: Vec<Container>,
+        init_containers: Vec<Container>,
+    }
+    struct Container { ports: Vec<ContainerPort>, restart_policy: String }
+    struct ContainerPort {
+        name: Option<String>,
+        container_port: u16,
+        protocol: Option<String>,
+        host_port: u16,
+        #[serde(rename = "hostIP")]
+        host_ip: String,
+    }
+    pub struct PodStatus {
+        phase: String,
+        #[serde(rename = "podIP")]
+        pod_ip: String,
+        #[serde(rename = "podIPs")]
+        pod_ips: Vec<PodIp>,
+        conditions: Vec<Condition>,
+        container_statuses: Vec<ContainerStatus>,
+        init_container_statuses: Vec<ContainerStatus>,
+    }
+    struct PodIp { ip: String }
+    struct Condition { r#type: String, status: String }
+    struct ContainerStatus { state: ContainerState, last_state: ContainerState }
+    struct ContainerState { running: Option<Run>, terminated: Option<Run> }
+    struct Run { started_at: Option<Time>, finished_at: Option<Time> }
+
+    pub struct ServiceSpec {
+        selector: Labels,
+        #[serde(rename = "clusterIP")]
+        cluster_ip: String,
+        #[serde(rename = "clusterIPs")]
+        cluster_ips: Vec<String>,
+        ports: Vec<ServicePort>,
+        external_traffic_policy: String,
+    }
+    struct ServicePort {
+        port: u16,
+        node_port: u16,
+        target_port: Option<IntOrString>,
+        protocol: Option<String>,
+    }
+}
+
+pub type Node = Object<Unread, NodeStatus>;
+pub type Pod = Object<PodSpec, PodStatus>;
+pub type Service = Object<ServiceSpec, Unread>;
+
+/// Neither field is optional: a reply that is not a list must not pass for an empty one.
+#[derive(Deserialize)]
+#[serde(bound = "T: Deserialize<'de>")]
+pub struct List<T> {
+    pub metadata: Metadata,
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub items: Option<Vec<T>>,
+}
+
+/// The distinct addresses that name one host. Loopback is never a frontend or a backend.
+fn addresses<'a>(texts: impl IntoIterator<Item = &'a String>) -> Vec<IpAddr> {
+    let mut found = Vec::new();
+    for ip in texts
+        .into_iter()
+        .filter_map(|text| text.parse::<IpAddr>().ok())
+    {
+        let ip = ip.to_canonical();
+        if !(ip.is_loopback() || ip.is_unspecified() || ip.is_multicast() || found.contains(&ip)) {
+            found.push(ip);
+        }
+    }
+    found
+}
+
+/// `None` for SCTP.
+fn protocol(text: Option<&str>) -> Option<Protocol> {
+    text.unwrap_or("TCP").parse().ok()
+}
+
+fn port(number: u16) -> Option<u16> {
+    (number != 0).then_some(number)
+}
+
+impl From<Node> for objects::Node {
+    fn from(node: Node) -> Self {
+        let own = (node.status.addresses.iter())
+            .filter(|entry| matches!(entry.r#type.as_str(), "InternalIP" | "ExternalIP"));
+        Self {
+            addresses: addresses(own.map(|entry| &entry.address)),
+        }
+    }
+}
+
+impl From<Pod> for objects::Pod {
+    fn from(
+        Pod {
+            metadata,
+            spec,
+            status,
+        }: Pod,
+    ) -> Self {
+        let sidecars = spec
+            .init_containers
+            .into_iter()
+            .filter(|init| init.restart_policy == "Always");
+        let ports = (spec.containers.into_iter().chain(sidecars))
+            .flat_map(|container| container.ports)
+            .filter_map(|entry| {
+                Some(objects::ContainerPort {
+                    protocol: protocol(entry.protocol.as_deref())?,
+                    name: entry.name,
+                    number: port(entry.container_port)?,
+                    host_port: port(entry.host_port),
+                    host_ip: entry
+                        .host_ip
+                        .parse()
+                        .ok()
+                        .filter(|ip: &IpAddr| !ip.is_unspecified()),
+                })
+            });
+        let containers = || {
+            status
+                .container_statuses
+                .iter()
+                .chain(&status.init_container_statuses)
+        };
+        let times = containers()
+            .flat_map(|container| [&container.state, &container.last_state])
+            .flat_map(|state| state.running.iter().chain(&state.terminated))
+            .flat_map(|run| run.started_at.iter().chain(&run.finished_at));
+        let terminating = metadata.deletion_timestamp.is_some();
+        // Older kubelets leave such a pod in the phase Running after its IP has been released.
+        let has_stopped = !status.container_statuses.is_empty()
+            && containers().all(|container| container.state.terminated.is_some());
+        Self {
+            name: metadata.name,
+            uid: metadata.uid,
+            labels: metadata.labels,
+            created: metadata
+                .creation_timestamp
+                .map(|time| time.0)
+                .unwrap_or_default(),
+            ips: addresses(
+                status
+                    .pod_ips
+                    .iter()
+                    .map(|entry| &entry.ip)
+                    .chain([&status.pod_ip]),
+            ),
+            ports: ports.collect(),
+            host_network: spec.host_network,
+            ready: status
+                .conditions
+                .iter()
+                .any(|entry| entry.r#type == "Ready" && entry.status == "True"),
+            terminating,
+            finished: matches!(status.phase.as_str(), "Succeeded" | "Failed")
+                || (terminating && has_stopped),
+            last_activity: times.map(|time| time.0).max(),
+        }
+    }
+}
+
+impl From<Service> for objects::Service {
+    fn from(Service { spec, .. }: Service) -> Self {
+        let ports = spec.ports.into_iter().filter_map(|entry| {
+            Some(objects::ServicePort {
+                protocol: protocol(entry.protocol.as_deref())?,
+                port: port(entry.port)?,
+                node_port: port(entry.node_port),
+                target: match entry.target_port {
+                    Some(IntOrString::String(name)) => TargetPort::Name(name),
+                    Some(IntOrString::Int(number @ 1..)) => {
+                        TargetPort::Number(number.try_into().ok()?)
+                    }
+                    _ => TargetPort::Number(entry.port),
+                },
+            })
+        });
+        Self {
+            selector: spec.selector,
+            cluster_ips: addresses(spec.cluster_ips.iter().chain([&spec.cluster_ip])),
+            ports: ports.collect(),
+            keeps_traffic_local: spec.external_traffic_policy == "Local",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn pod(value: Value) -> objects::Pod {
+        from_value::<Pod>(value).unwrap().into()
+    }
+
+    #[test]
+    fn only_a_nodes_own_unicast_addresses_count() {
+        let entry = |kind, address| json!({"type": kind, "address": address});
+        let node: Node = from_value(json!({"status": {"addresses": [
+            entry("Hostname", "10.0.0.9"), entry("InternalIP", "127.0.0.1"), entry("InternalIP", "junk"),
+            entry("InternalIP", "10.0.0.1"), entry("ExternalIP", "::ffff:10.0.0.1"),
+        ]}}))
+        .unwrap();
+        assert_eq!(
+            objects::Node::from(node).addresses,
+            [IpAddr::from([10, 0, 0, 1])]
+        );
+    }
+
+    #[test]
+    fn a_deleted_pod_is_finished_once_its_containers_have_stopped() {
+        let status =
+            json!({"phase": "Running", "containerStatuses": [{"state": {"terminated": {}}}]});
+        let deleted = json!({"deletionTimestamp": "2026-01-01T00:00:00Z"});
+        assert!(pod(json!({"metadata": deleted, "status": status})).finished);
+        assert!(
+            !pod(json!({"status": status})).finished,
+            "a crashed container is restarted"
+        );
+    }
+
+    #[test]
+    fn a_reply_that_is_no_list_is_not_an_empty_list() {
+        assert!(from_value::<List<Pod>>(json!({"kind": "Status", "metadata": {}})).is_err());
+        assert!(from_value::<List<Pod>>(json!({"metadata": {}, "items": null})).is_ok());
+    }
+}

@@ -1,0 +1,155 @@
+//! `/metrics`. Every label comes from the rules or from a fixed list.
+
+use std::{fmt, sync::atomic::AtomicU64};
+
+use consul_redirect_ebpf::Outcome;
+use prometheus_client::{
+    encoding::prometheus_text,
+    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    registry::Registry,
+};
+
+use super::Snapshot;
+use crate::{
+    cluster::FailureKind,
+    datapath::{CounterMap, Repairs},
+};
+
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+type Labels = Vec<(&'static str, String)>;
+
+pub fn render(snapshot: &Snapshot, counters: &CounterMap) -> Result<String, fmt::Error> {
+    let Snapshot {
+        record,
+        api_failures,
+        repairs,
+        apply_errors,
+        waiting_for,
+    } = snapshot;
+    let mut metrics = Metrics(Registry::with_prefix("consul_redirect"));
+    let claimed = || record.entries().iter().filter(|entry| entry.is_claimed());
+    let frontends = || {
+        claimed().map(|entry| {
+            let labels = vec![
+                ("rule", entry.rule.to_string()),
+                ("frontend", entry.frontend.address.to_string()),
+                ("protocol", entry.frontend.protocol.to_string()),
+            ];
+            (entry, labels)
+        })
+    };
+    let by_kind = |names: &'static [&str], counts: &[u64]| -> Vec<_> {
+        names
+            .iter()
+            .zip(counts)
+            .map(|(name, &count)| (vec![("kind", (*name).to_owned())], count))
+            .collect()
+    };
+
+    let calls = frontends().flat_map(|(entry, labels)| {
+        let counts = counters.of(&entry.frontend.endpoint()).0;
+        Outcome::ALL
+            .into_iter()
+            .zip(counts)
+            .map(move |(outcome, count)| {
+                (
+                    [labels.as_slice(), &[("outcome", outcome.name().to_owned())]].concat(),
+                    count,
+                )
+            })
+    });
+    metrics.counters(
+        "calls",
+        "TCP connection attempts and UDP datagrams to a frontend",
+        calls,
+    );
+    let present = frontends().map(|(entry, labels)| (labels, entry.backend().is_some().into()));
+    metrics.gauges(
+        "backend_present",
+        "Whether the frontend has a backend",
+        present,
+    );
+    metrics.counters(
+        "api_errors",
+        "Failed lists and watches",
+        by_kind(&FailureKind::NAMES, api_failures),
+    );
+    metrics.counters(
+        "repairs",
+        "Pins, links and map entries that were found changed and put back",
+        by_kind(&Repairs::NAMES, &repairs.0),
+    );
+    metrics.counters(
+        "apply_errors",
+        "Failures to bring the kernel in line with the plan",
+        [(Labels::new(), *apply_errors)],
+    );
+
+    let age = record
+        .view
+        .heard
+        .map(|heard| (Labels::new(), heard.elapsed().as_secs_f64()));
+    metrics.gauges(
+        "view_age_seconds",
+        "Time since the API server last answered the quietest watch",
+        age,
+    );
+    let unsupported = record.packet_path_fault().map_or(0, |_| {
+        claimed().filter(|entry| entry.needs_packet_path()).count()
+    });
+    metrics.gauge(
+        "unsupported_frontends",
+        "Frontends that need the packet path beside a CNI that bypasses it",
+        unsupported as f64,
+    );
+    metrics.gauge(
+        "config_valid",
+        "Whether the config file as it now is could be read",
+        record.config_error.is_none().into(),
+    );
+    metrics.gauge(
+        "ready",
+        "Whether the loader is attached and has applied its first view",
+        waiting_for.is_empty().into(),
+    );
+    metrics.gauges(
+        "build_info",
+        "The loader's version",
+        [(vec![("version", crate::VERSION.to_owned())], 1.0)],
+    );
+
+    let mut text = String::new();
+    prometheus_text::encode(&mut text, &metrics.0)?;
+    Ok(text)
+}
+
+/// Filled anew for each scrape, since the kernel and the plan hold the values.
+struct Metrics(Registry);
+
+impl Metrics {
+    fn counters(
+        &mut self,
+        name: &str,
+        help: &str,
+        values: impl IntoIterator<Item = (Labels, u64)>,
+    ) {
+        let family = Family::<Labels, Counter>::default();
+        for (labels, value) in values {
+            family.get_or_create(&labels).inc_by(value);
+        }
+        self.0.register(name, help, family);
+    }
+
+    fn gauges(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, f64)>) {
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        for (labels, value) in values {
+            family.get_or_create(&labels).set(value);
+        }
+        self.0.register(name, help, family);
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, value: f64) {
+        self.gauges(name, help, [(Labels::new(), value)]);
+    }
+}

@@ -1,0 +1,104 @@
+//! Finds the cgroup that holds every process of the node.
+
+use std::{
+    fs::{self, File},
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::fs::MetadataExt as _,
+    },
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use procfs::process::Process;
+
+const FIX: &str = "mount the node's /sys/fs/cgroup in the container as a hostPath, or pass its cgroup2 root as --cgroup";
+
+pub struct Cgroup {
+    directory: File,
+    pub path: PathBuf,
+    pub id: u64,
+}
+
+impl Cgroup {
+    /// The cgroup at `path`, or else the topmost one that is mounted.
+    pub fn find(path: Option<&Path>) -> Result<Self> {
+        let cgroup = Self::open(&path.map_or_else(topmost_mount, |path| Ok(path.to_owned()))?)?;
+        // Attaching to a container's own root would succeed, and would affect no other pod.
+        ensure!(
+            is_machine_root(&cgroup.path) || !cgroup.holds_this_process(),
+            "{} is this process's own cgroup, as in a private cgroup namespace, so other pods would not be redirected; {FIX}",
+            cgroup.path.display()
+        );
+        Ok(cgroup)
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        let directory = File::open(path).map_err(|error| {
+            anyhow!(
+                "cannot open the cgroup2 directory {}: {error}; {FIX}",
+                path.display()
+            )
+        })?;
+        let metadata = directory.metadata()?;
+        ensure!(
+            metadata.is_dir()
+                && rustix::fs::fstatfs(&directory)?.f_type == libc::CGROUP2_SUPER_MAGIC,
+            "{} is not a cgroup2 directory; {FIX}. On a hybrid host that root is /sys/fs/cgroup/unified",
+            path.display()
+        );
+        Ok(Self {
+            directory,
+            path: path.to_owned(),
+            id: metadata.ino(),
+        })
+    }
+
+    /// `cgroup.procs` cannot be read in a threaded cgroup; `cgroup.threads` can be in any.
+    fn holds_this_process(&self) -> bool {
+        let own = std::process::id().to_string();
+        fs::read_to_string(self.path.join("cgroup.threads"))
+            .is_ok_and(|threads| threads.lines().any(|id| id == own))
+    }
+}
+
+impl AsFd for Cgroup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.directory.as_fd()
+    }
+}
+
+/// Every cgroup but the machine's root has a type.
+fn is_machine_root(path: &Path) -> bool {
+    path.join("cgroup.threads").exists() && !path.join("cgroup.type").exists()
+}
+
+fn topmost_mount() -> Result<PathBuf> {
+    let mounts = Process::myself()
+        .and_then(|process| process.mountinfo())
+        .context("cannot read /proc/self/mountinfo")?;
+    (mounts.into_iter())
+        .filter(|mount| mount.fs_type == "cgroup2" && Cgroup::open(&mount.mount_point).is_ok())
+        .max_by_key(|mount| (is_machine_root(&mount.mount_point), height(&mount.root)))
+        .map(|mount| mount.mount_point)
+        .with_context(|| format!("cgroup2 is not mounted; {FIX}"))
+}
+
+/// How far a mount's root is above this process's cgroup namespace, which shows it as `/../..`.
+fn height(root: &str) -> i32 {
+    root.split('/')
+        .filter(|part| !part.is_empty())
+        .map(|part| if part == ".." { 1 } else { -1 })
+        .sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::height;
+
+    #[test]
+    fn the_nodes_mount_is_above_a_containers_own() {
+        assert!(height("/../../..") > height("/"));
+        assert!(height("/") > height("/kubepods/pod"));
+    }
+}

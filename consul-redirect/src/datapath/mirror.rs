@@ -1,0 +1,145 @@
+//! Brings a kernel map to a wanted content, by difference.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result};
+use aya::{
+    Pod,
+    maps::{HashMap, LpmTrie, MapData, MapError, PerCpuHashMap, PerCpuValues, lpm_trie::Key},
+    util::nr_cpus,
+};
+
+/// The three things that a [`Mirror`] does to a map.
+pub trait Store {
+    type Key: Copy + Ord;
+    type Value: Copy + PartialEq;
+
+    fn read(&self) -> Result<BTreeMap<Self::Key, Self::Value>, MapError>;
+    fn put(&mut self, key: Self::Key, value: Self::Value) -> Result<(), MapError>;
+    fn delete(&mut self, key: Self::Key) -> Result<(), MapError>;
+}
+
+/// A map, and what it is believed to hold.
+pub struct Mirror<S: Store> {
+    name: &'static str,
+    store: S,
+    known: BTreeMap<S::Key, S::Value>,
+}
+
+impl<S: Store> Mirror<S> {
+    pub fn new(name: &'static str, store: S) -> Result<Self> {
+        let mut mirror = Self {
+            name,
+            store,
+            known: BTreeMap::new(),
+        };
+        mirror.reread()?;
+        Ok(mirror)
+    }
+
+    pub fn get(&self, key: &S::Key) -> Option<&S::Value> {
+        self.known.get(key)
+    }
+
+    /// Returns whether someone else had changed the map. The next write puts it right.
+    pub fn reread(&mut self) -> Result<bool> {
+        let actual = self
+            .store
+            .read()
+            .with_context(|| format!("cannot read map {}", self.name))?;
+        Ok(std::mem::replace(&mut self.known, actual) != self.known)
+    }
+
+    /// Writes each entry that differs, in one update each.
+    pub fn write(&mut self, wanted: &BTreeMap<S::Key, S::Value>) -> Result<()> {
+        for (&key, &value) in wanted {
+            if self.known.get(&key) != Some(&value) {
+                self.store
+                    .put(key, value)
+                    .with_context(|| format!("cannot write to map {}", self.name))?;
+                self.known.insert(key, value);
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes each entry that is not wanted.
+    pub fn prune<V>(&mut self, wanted: &BTreeMap<S::Key, V>) -> Result<()> {
+        let unwanted: Vec<_> = self
+            .known
+            .keys()
+            .filter(|key| !wanted.contains_key(key))
+            .copied()
+            .collect();
+        for key in unwanted {
+            match self.store.delete(key) {
+                Err(error) if !is_absent(&error) => {
+                    return Err(error)
+                        .with_context(|| format!("cannot delete from map {}", self.name));
+                }
+                _ => self.known.remove(&key),
+            };
+        }
+        Ok(())
+    }
+}
+
+fn is_absent(error: &MapError) -> bool {
+    matches!(error, MapError::SyscallError(call) if call.io_error.kind() == std::io::ErrorKind::NotFound)
+}
+
+impl<K: Pod + Ord, V: Pod + PartialEq> Store for HashMap<MapData, K, V> {
+    type Key = K;
+    type Value = V;
+
+    fn read(&self) -> Result<BTreeMap<K, V>, MapError> {
+        self.iter().collect()
+    }
+
+    fn put(&mut self, key: K, value: V) -> Result<(), MapError> {
+        self.insert(key, value, 0)
+    }
+
+    fn delete(&mut self, key: K) -> Result<(), MapError> {
+        self.remove(&key)
+    }
+}
+
+/// Only the keys are ours. The programs count in the values.
+impl<K: Pod + Ord, V: Pod + Default> Store for PerCpuHashMap<MapData, K, V> {
+    type Key = K;
+    type Value = ();
+
+    fn read(&self) -> Result<BTreeMap<K, ()>, MapError> {
+        self.keys().map(|key| Ok((key?, ()))).collect()
+    }
+
+    fn put(&mut self, key: K, (): ()) -> Result<(), MapError> {
+        let cpus = nr_cpus().map_err(|(_, error)| error)?;
+        self.insert(key, PerCpuValues::try_from(vec![V::default(); cpus])?, 0)
+    }
+
+    fn delete(&mut self, key: K) -> Result<(), MapError> {
+        self.remove(&key)
+    }
+}
+
+/// A set of prefixes, each as its data and its length in bits.
+impl<K: Pod + Ord> Store for LpmTrie<MapData, K, u8> {
+    type Key = (K, u32);
+    type Value = ();
+
+    fn read(&self) -> Result<BTreeMap<(K, u32), ()>, MapError> {
+        self.keys()
+            .map(|key| key.map(|key| ((key.data(), key.prefix_len()), ())))
+            .collect()
+    }
+
+    fn put(&mut self, (data, bits): (K, u32), (): ()) -> Result<(), MapError> {
+        self.insert(&Key::new(bits, data), 1, 0)
+    }
+
+    fn delete(&mut self, (data, bits): (K, u32)) -> Result<(), MapError> {
+        self.remove(&Key::new(bits, data))
+    }
+}

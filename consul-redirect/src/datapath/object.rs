@@ -1,0 +1,218 @@
+//! Loads an embedded eBPF object, onto the maps that are already pinned.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use aya::{
+    Ebpf, EbpfLoader, include_bytes_aligned,
+    maps::{Map, MapData},
+    programs::{Program as AnyProgram, ProgramError},
+};
+use tracing::Level;
+
+use super::{
+    Repair, Repairs,
+    log::Relay,
+    pins::{Pinned, Pins},
+};
+
+/// An object file, and which of its maps it shares through pins.
+pub struct Source {
+    bytes: &'static [u8],
+    /// Pinned by this object.
+    pub maps: &'static [&'static str],
+    /// Pinned by the other one.
+    borrowed: &'static [&'static str],
+}
+
+pub static SOCKET: Source = Source {
+    bytes: include_bytes_aligned!(concat!(env!("OUT_DIR"), "/socket")),
+    maps: &["frontends", "counters", "origins", "report"],
+    borrowed: &[],
+};
+
+pub static PACKET: Source = Source {
+    bytes: include_bytes_aligned!(concat!(env!("OUT_DIR"), "/packet")),
+    maps: &[
+        "ports",
+        "allowed",
+        "flows",
+        "connections",
+        "fragments",
+        "bystanders",
+        "interfaces",
+    ],
+    borrowed: &["frontends", "counters"],
+};
+
+pub struct Program {
+    fd: OwnedFd,
+    pub id: u32,
+}
+
+impl AsFd for Program {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+pub struct Object {
+    maps: Vec<(&'static str, Pinned)>,
+    _log: Option<Relay>,
+}
+
+impl Object {
+    /// Loads the named programs, with each of `switches` turned on. Pins and attaches nothing.
+    pub fn load<const N: usize>(
+        source: &Source,
+        pins: &Pins,
+        programs: [&str; N],
+        switches: &[&str],
+    ) -> Result<(Self, [Program; N])> {
+        // Below debug level the verifier removes the logging code.
+        let is_logging = tracing::enabled!(Level::DEBUG);
+        let level = if is_logging { u8::MAX } else { 0 };
+        let mut loader = EbpfLoader::new();
+        loader.override_global(aya_log::LEVEL, &level, true);
+        if !is_logging {
+            loader.map_max_entries("AYA_LOGS", 1);
+        }
+        for switch in switches {
+            loader.override_global(switch, &1_u8, true);
+        }
+        let pinned = check_pinned_maps(source, pins)?;
+        for name in &pinned {
+            loader.map_pin_path(name, pins.maps().join(name));
+        }
+        let mut ebpf = loader
+            .load(source.bytes)
+            .context("cannot create the eBPF maps; Linux 5.10 or later is needed")?;
+
+        let loaded = programs
+            .iter()
+            .map(|name| load_program(&mut ebpf, name))
+            .collect::<Result<Vec<_>>>()?;
+        let maps = source.maps.iter().map(|&name| {
+            let path = pins.maps().join(name);
+            let map = if pinned.contains(&name) {
+                Pinned::open(&path)?.with_context(|| {
+                    format!("{} was removed while it was loaded", path.display())
+                })?
+            } else {
+                Pinned::new(
+                    descriptor(ebpf.map(name))
+                        .with_context(|| format!("the object has no map {name}"))?
+                        .try_clone_to_owned()?,
+                    path,
+                )
+            };
+            Ok((name, map))
+        });
+        let maps = maps.collect::<Result<_>>()?;
+        let log = is_logging.then(|| Relay::start(&mut ebpf)).transpose()?;
+        drop((ebpf, loader));
+        crate::system::release_free_memory();
+        Ok((
+            Self { maps, _log: log },
+            loaded
+                .try_into()
+                .map_err(|_| anyhow!("a program is missing"))?,
+        ))
+    }
+
+    /// A typed handle of its own on one of the pinned maps.
+    pub fn map<T: TryFrom<Map, Error = aya::maps::MapError>>(&self, name: &str) -> Result<T> {
+        let (_, map) = self
+            .maps
+            .iter()
+            .find(|(own, _)| *own == name)
+            .with_context(|| format!("no map {name}"))?;
+        typed(map.as_fd().try_clone_to_owned()?)
+    }
+
+    pub fn ensure_pins(&mut self, repairs: &mut Repairs) -> Result<()> {
+        for (name, map) in &mut self.maps {
+            if map.ensure()? {
+                repairs.note(
+                    Repair::Pin,
+                    format_args!("the pin of map {name} was removed"),
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn typed<T: TryFrom<Map, Error = aya::maps::MapError>>(fd: OwnedFd) -> Result<T> {
+    Ok(Map::from_map_data(MapData::from_fd(fd)?)?.try_into()?)
+}
+
+fn descriptor(map: Option<&Map>) -> Option<BorrowedFd<'_>> {
+    use Map::{Array, HashMap, LpmTrie, LruHashMap, PerCpuHashMap, SkStorage};
+
+    match map? {
+        Array(data) | HashMap(data) | LpmTrie(data) | LruHashMap(data) | PerCpuHashMap(data)
+        | SkStorage(data) => Some(data.fd().as_fd()),
+        _ => None,
+    }
+}
+
+/// The maps that have a pin. aya would use one without a look at its shape.
+fn check_pinned_maps(source: &Source, pins: &Pins) -> Result<Vec<&'static str>> {
+    let mut pinned = [source.maps, source.borrowed].concat();
+    pinned.retain(|name| pins.maps().join(name).exists());
+    if pinned.is_empty() {
+        return Ok(pinned);
+    }
+    let definitions = aya_obj::Object::parse(source.bytes)?.maps;
+    for &name in &pinned {
+        let path = pins.maps().join(name);
+        let wanted = definitions
+            .get(name)
+            .with_context(|| format!("the object has no map {name}"))?;
+        let is_alike = MapData::from_pin(&path)
+            .and_then(|map| map.info())
+            .is_ok_and(|found| {
+                found
+                    .map_type()
+                    .is_ok_and(|kind| kind as u32 == wanted.map_type())
+                    && (found.key_size(), found.value_size(), found.map_flags())
+                        == (wanted.key_size(), wanted.value_size(), wanted.map_flags())
+            });
+        ensure!(
+            is_alike,
+            "{} is not the map that this pin layout has there, so all is left as it is; remove that pin, or run `consul-redirect uninstall`",
+            path.display()
+        );
+    }
+    Ok(pinned)
+}
+
+fn load_program(ebpf: &mut Ebpf, name: &str) -> Result<Program> {
+    let program = ebpf
+        .program_mut(name)
+        .with_context(|| format!("the object has no program {name}"))?;
+    let loaded = match program {
+        AnyProgram::CgroupSockAddr(program) => program.load(),
+        AnyProgram::SchedClassifier(program) => program.load(),
+        _ => Err(ProgramError::UnexpectedProgramType),
+    };
+    loaded.map_err(|error| match error {
+        ProgramError::LoadError { io_error, verifier_log } => {
+            let log = verifier_log.to_string();
+            tracing::debug!("verifier log of {name}: {log}");
+            let mut lines = log.lines().rev().filter(|line| !line.is_empty());
+            let reason = lines.find(|line| !["processed ", "stack depth ", "verification time", "subprog "].iter().any(|stat| line.starts_with(stat)));
+            anyhow!(
+                "the kernel rejected program {name}: {io_error} ({}); Linux 5.10 or later is needed, \
+                 and --log-level debug shows the verifier's log",
+                reason.unwrap_or("no log")
+            )
+        }
+        other => anyhow!(other).context(format!("cannot load program {name}")),
+    })?;
+    Ok(Program {
+        fd: program.fd()?.as_fd().try_clone_to_owned()?,
+        id: program.info()?.id(),
+    })
+}

@@ -1,0 +1,368 @@
+//! Loads the packet path, and follows the node's interfaces and the way to each backend.
+
+mod clsact;
+mod devices;
+mod foreign;
+mod hooks;
+mod location;
+mod netlink;
+mod roles;
+mod sweep;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    net::IpAddr,
+};
+
+use anyhow::{Context as _, Result};
+use aya::maps::{Array, HashMap, LpmTrie, MapData};
+use consul_redirect_ebpf::{AllowedKey, Backend, Interface, PortSet};
+pub use hooks::remove_filters;
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    neighbour::{NeighbourAddress, NeighbourAttribute},
+};
+pub use roles::{InterfaceOptions, InterfaceRole};
+use serde::{Deserialize, Serialize};
+
+use self::{
+    devices::{Devices, Kind},
+    hooks::{Direction, Hooks},
+    location::Location,
+    netlink::{Netlink, Notifications},
+};
+use super::{
+    Redirect, Repair, Repairs,
+    mirror::Mirror,
+    object::{Object, PACKET, Program},
+    pins::{self, Pins},
+};
+
+/// Every so many audits, look for other programs again, and sweep the connections.
+const AUDITS_PER_SURVEY: u32 = 5;
+const AUDITS_PER_SWEEP: u32 = 150;
+
+/// An interface that has, or should have, the packet path's hooks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hooked {
+    pub name: String,
+    pub role: InterfaceRole,
+    /// Why the hooks could not be attached.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fault: Option<String>,
+    /// A program there that the packet path cannot work beside.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incompatible_program: Option<String>,
+}
+
+/// What must be read again.
+#[derive(Default)]
+struct Outdated {
+    devices: bool,
+    locations: bool,
+    connections: bool,
+}
+
+pub struct PacketPath {
+    object: Object,
+    options: InterfaceOptions,
+    netlink: Netlink,
+    notifications: Notifications,
+    hooks: Hooks,
+
+    ports: Array<MapData, PortSet>,
+    allowed: Mirror<LpmTrie<MapData, AllowedKey, u8>>,
+    interfaces: Mirror<HashMap<MapData, u32, Interface>>,
+    connections: sweep::Connections,
+
+    devices: Devices,
+    roles: BTreeMap<u32, Interface>,
+    locations: BTreeMap<IpAddr, Location>,
+    ranges: BTreeMap<(AllowedKey, u32), ()>,
+    written_ports: Option<PortSet>,
+    /// The interfaces that were searched for other programs, and what was found.
+    surveyed: BTreeSet<u32>,
+    incompatible: BTreeMap<u32, String>,
+    outdated: Outdated,
+    audits: u32,
+    is_settled: bool,
+}
+
+fn load(pins: &Pins) -> Result<(Object, [Program; 2])> {
+    Object::load(&PACKET, pins, Direction::BOTH.map(Direction::program), &[])
+}
+
+pub fn try_programs(pins: &Pins) -> Result<()> {
+    load(pins).map(drop)
+}
+
+pub fn is_pinned(pins: &Pins) -> bool {
+    PACKET
+        .maps
+        .last()
+        .is_some_and(|name| pins.maps().join(name).exists())
+}
+
+/// The maps go last, so that [`is_pinned`] holds until all else is gone.
+pub fn remove(pins: &Pins) -> Result<()> {
+    hooks::remove_all(pins)?;
+    PACKET
+        .maps
+        .iter()
+        .try_for_each(|name| pins::remove_file(&pins.maps().join(name)))
+}
+
+impl PacketPath {
+    pub fn load(pins: &Pins, options: &InterfaceOptions, repairs: &mut Repairs) -> Result<Self> {
+        let (mut object, programs) = load(pins)?;
+        let hooks = Hooks::new(pins, programs, options.tc_attach)?;
+        object.ensure_pins(repairs)?;
+        Ok(Self {
+            options: options.clone(),
+            netlink: Netlink::new().context("cannot open a netlink socket")?,
+            notifications: Notifications::subscribe().context("cannot subscribe to netlink")?,
+            hooks,
+            ports: object.map("ports")?,
+            allowed: Mirror::new("allowed", object.map("allowed")?)?,
+            interfaces: Mirror::new("interfaces", object.map("interfaces")?)?,
+            connections: object.map("connections")?,
+            object,
+            devices: Devices::new(),
+            roles: BTreeMap::new(),
+            locations: BTreeMap::new(),
+            ranges: BTreeMap::new(),
+            written_ports: None,
+            surveyed: BTreeSet::new(),
+            incompatible: BTreeMap::new(),
+            outdated: Outdated {
+                devices: true,
+                locations: true,
+                connections: true,
+            },
+            audits: 0,
+            is_settled: false,
+        })
+    }
+
+    /// Puts in place all that the frontends' new values will rely on.
+    pub fn prepare(&mut self, redirects: &[Redirect], repairs: &mut Repairs) -> Result<()> {
+        let served = || redirects.iter().filter(|redirect| redirect.packets);
+        let backends: BTreeSet<IpAddr> = served()
+            .filter_map(|redirect| Some(redirect.backend?.address.into()))
+            .collect();
+
+        let has_new_backend = backends.iter().any(|ip| !self.locations.contains_key(ip));
+        if self.outdated.devices {
+            let devices =
+                devices::read(&mut self.netlink).context("cannot list the node's interfaces")?;
+            self.outdated.connections |= self
+                .devices
+                .keys()
+                .any(|index| !devices.contains_key(index));
+            (self.devices, self.outdated.devices, self.outdated.locations) = (devices, false, true);
+        }
+        if mem::take(&mut self.outdated.locations) || has_new_backend {
+            let last = mem::take(&mut self.locations);
+            let find = |&ip: &IpAddr| {
+                (
+                    ip,
+                    location::find(&mut self.netlink, &self.devices, ip, last.get(&ip).copied()),
+                )
+            };
+            self.locations = backends.iter().map(find).collect();
+        }
+        self.locations.retain(|ip, _| backends.contains(ip));
+
+        let node = redirects
+            .iter()
+            .map(|redirect| redirect.frontend.address.into())
+            .collect();
+        self.roles = roles::assign(&self.devices, &node, &self.options);
+        self.interfaces.prune(&self.roles)?;
+        self.interfaces.write(&self.roles)?;
+
+        // Ports are never taken out: a connection may outlive its rule.
+        let known = self.ports.get(&0, 0).context("cannot read map ports")?;
+        let mut ports = known;
+        for endpoint in
+            served().flat_map(|redirect| redirect.backend.into_iter().chain([redirect.frontend]))
+        {
+            ports.insert(endpoint.port);
+        }
+        if ports != known {
+            self.ports
+                .set(0, ports, 0)
+                .context("cannot write to map ports")?;
+        }
+        if self
+            .written_ports
+            .replace(ports)
+            .is_some_and(|written| written != known)
+        {
+            repairs.note(Repair::Entry, format_args!("map ports was altered"));
+        }
+
+        self.ranges = served().flat_map(ranges).collect();
+        self.allowed.write(&self.ranges)
+    }
+
+    /// Fills in the way to the backend's address.
+    pub fn locate(&self, backend: &mut Backend) {
+        if let Some(&Location {
+            route,
+            veth,
+            mtu,
+            mac,
+        }) = self.locations.get(&backend.endpoint.address.into())
+        {
+            *backend = Backend {
+                route,
+                veth,
+                mtu,
+                mac,
+                ..*backend
+            };
+        }
+    }
+
+    /// The slower work, which comes after the frontends are written.
+    pub fn finish(&mut self, repairs: &mut Repairs) -> Result<()> {
+        self.allowed.prune(&self.ranges)?;
+        let wanted = self.hooked().collect();
+        self.hooks.want(&mut self.netlink, &wanted)?;
+        self.hooks.work(&mut self.netlink, repairs)?;
+        if !self.hooks.has_pending() {
+            self.survey(&wanted)?;
+            self.is_settled = true;
+        }
+        Ok(())
+    }
+
+    pub fn audit(&mut self, repairs: &mut Repairs) -> Result<()> {
+        self.object.ensure_pins(repairs)?;
+        for (name, altered) in [
+            ("allowed", self.allowed.reread()?),
+            ("interfaces", self.interfaces.reread()?),
+        ] {
+            if altered {
+                repairs.note(Repair::Entry, format_args!("map {name} was altered"));
+            }
+        }
+        self.hooks.check_all();
+        self.outdated.locations = true;
+
+        self.audits = self.audits.wrapping_add(1);
+        if self.audits.is_multiple_of(AUDITS_PER_SURVEY) {
+            self.surveyed.clear();
+        }
+        if !self.outdated.devices
+            && (mem::take(&mut self.outdated.connections)
+                || self.audits.is_multiple_of(AUDITS_PER_SWEEP))
+        {
+            sweep::sweep(
+                &mut self.connections,
+                &self.devices,
+                &self.locations.keys().copied().collect(),
+            );
+        }
+        Ok(())
+    }
+
+    /// Completes when there is more for [`Self::prepare`] and [`Self::finish`] to do.
+    pub async fn changed(&mut self) {
+        if self.hooks.has_pending() {
+            return tokio::task::yield_now().await;
+        }
+        let mut is_news = false;
+        while !is_news {
+            let take = |message| match message {
+                Some(Message::NewNeighbour(neighbour) | Message::DelNeighbour(neighbour)) => {
+                    let is_backend = neighbour
+                        .attributes
+                        .iter()
+                        .filter_map(address)
+                        .any(|ip| self.locations.contains_key(&ip));
+                    self.outdated.locations |= is_backend;
+                    is_news |= is_backend;
+                }
+                Some(Message::NewRoute(route) | Message::DelRoute(route))
+                    if !devices::matters(&route, &self.devices) => {}
+                _ => (self.outdated.devices, is_news) = (true, true),
+            };
+            self.notifications.receive(take).await;
+        }
+    }
+
+    /// Whether every interface that was there at the start has been hooked.
+    pub fn is_settled(&self) -> bool {
+        self.is_settled
+    }
+
+    pub fn interfaces(&self) -> Vec<Hooked> {
+        let describe = |ifindex| Hooked {
+            name: self.devices[&ifindex].name.clone(),
+            role: self.roles[&ifindex].role.into(),
+            fault: self.hooks.fault(ifindex).map(str::to_owned),
+            incompatible_program: self.incompatible.get(&ifindex).cloned(),
+        };
+        self.hooked()
+            .filter(|&ifindex| !self.hooks.is_waiting(ifindex))
+            .map(describe)
+            .collect()
+    }
+
+    fn hooked(&self) -> impl Iterator<Item = u32> {
+        self.roles.keys().copied().filter(|index| {
+            self.devices
+                .get(index)
+                .is_some_and(|device| device.kind != Kind::Bridge)
+        })
+    }
+
+    fn survey(&mut self, hooked: &BTreeSet<u32>) -> Result<()> {
+        if self.surveyed == *hooked {
+            return Ok(());
+        }
+        let qdiscs = clsact::qdiscs(&mut self.netlink).context("cannot list qdiscs")?;
+        self.incompatible
+            .retain(|ifindex, _| hooked.contains(ifindex) && self.surveyed.contains(ifindex));
+        for &ifindex in hooked.difference(&self.surveyed) {
+            let found = foreign::find(
+                &mut self.netlink,
+                ifindex,
+                &self.devices[&ifindex].name,
+                qdiscs.contains_key(&ifindex),
+            );
+            self.incompatible
+                .extend(found.map(|program| (ifindex, program)));
+        }
+        self.surveyed.clone_from(hooked);
+        Ok(())
+    }
+}
+
+/// A redirect's allowed ranges, as keys of the trie.
+fn ranges(redirect: &Redirect) -> impl Iterator<Item = ((AllowedKey, u32), ())> {
+    redirect.allow_from.iter().map(|net| {
+        let host_bits = u32::from(net.max_prefix_len() - net.prefix_len());
+        (
+            (
+                AllowedKey {
+                    frontend: redirect.frontend,
+                    caller: net.network().into(),
+                },
+                AllowedKey::BITS - host_bits,
+            ),
+            (),
+        )
+    })
+}
+
+fn address(attribute: &NeighbourAttribute) -> Option<IpAddr> {
+    match *attribute {
+        NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => Some(ip.into()),
+        NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => Some(ip.into()),
+        _ => None,
+    }
+}

@@ -1,0 +1,156 @@
+//! Requests and notifications on a route netlink socket.
+
+use std::{io, iter};
+
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
+use tokio::io::{Interest, unix::AsyncFd};
+
+const DUMP_ATTEMPTS: usize = 10;
+
+/// Blocking: the kernel answers at once.
+pub struct Netlink {
+    socket: Socket,
+    sequence: u32,
+}
+
+fn open() -> io::Result<Socket> {
+    let mut socket = Socket::new(NETLINK_ROUTE)?;
+    socket.bind_auto()?;
+    Ok(socket)
+}
+
+/// The messages in one datagram. One that the library cannot read is an error of its own.
+fn messages(mut bytes: &[u8]) -> impl Iterator<Item = io::Result<NetlinkMessage<Message>>> {
+    iter::from_fn(move || {
+        let length = u32::from_ne_bytes(*bytes.first_chunk()?) as usize;
+        let message = bytes.get(..length).filter(|message| !message.is_empty())?;
+        bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some(NetlinkMessage::deserialize(message).map_err(io::Error::other))
+    })
+}
+
+impl Netlink {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            socket: open()?,
+            sequence: 0,
+        })
+    }
+
+    /// Sends one request, and returns its answer if it has one.
+    pub fn request(&mut self, message: Message, flags: u16) -> io::Result<Option<Message>> {
+        let mut answer = None;
+        self.exchange(message, flags | NLM_F_ACK, |message| answer = Some(message))?;
+        Ok(answer)
+    }
+
+    /// Lists objects, keeping what `pick` makes of each. Starts again if they change meanwhile.
+    pub fn dump<T>(
+        &mut self,
+        message: &Message,
+        pick: impl Fn(Message) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        for _ in 0..DUMP_ATTEMPTS {
+            let mut picked = Vec::new();
+            if self.exchange(message.clone(), NLM_F_DUMP, |message| {
+                picked.extend(pick(message))
+            })? {
+                return Ok(picked);
+            }
+        }
+        Err(io::Error::other("the list kept changing while it was read"))
+    }
+
+    /// Returns whether the answers are consistent.
+    fn exchange(
+        &mut self,
+        message: Message,
+        flags: u16,
+        mut take: impl FnMut(Message),
+    ) -> io::Result<bool> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let mut request = NetlinkMessage::from(message);
+        request.header.flags = NLM_F_REQUEST | flags;
+        request.header.sequence_number = self.sequence;
+        request.finalize();
+        let mut bytes = vec![0; request.buffer_len()];
+        request.serialize(&mut bytes);
+        self.socket.send(&bytes, 0)?;
+
+        let mut is_consistent = true;
+        loop {
+            let (bytes, _) = self.socket.recv_from_full()?;
+            // One exotic interface or filter must not hide all the others.
+            let readable = messages(&bytes).filter_map(|reply| {
+                reply
+                    .inspect_err(|error| tracing::debug!("netlink: {error}"))
+                    .ok()
+            });
+            for reply in readable.filter(|reply| reply.header.sequence_number == self.sequence) {
+                is_consistent &= reply.header.flags & NLM_F_DUMP_INTR == 0;
+                match reply.payload {
+                    NetlinkPayload::InnerMessage(message) => take(message),
+                    NetlinkPayload::Error(error) if error.code.is_some() => {
+                        return Err(error.to_io());
+                    }
+                    NetlinkPayload::Done(done) if done.code < 0 => {
+                        return Err(io::Error::from_raw_os_error(-done.code));
+                    }
+                    NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(is_consistent),
+                    _ => {}
+                }
+            }
+        }
+    }
+}
+
+/// Changes to links, addresses, routes and neighbours.
+pub struct Notifications(AsyncFd<Socket>);
+
+impl Notifications {
+    pub fn subscribe() -> io::Result<Self> {
+        use libc::{
+            RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE,
+            RTNLGRP_LINK, RTNLGRP_NEIGH,
+        };
+
+        let socket = open()?;
+        socket.set_non_blocking(true)?;
+        for group in [
+            RTNLGRP_LINK,
+            RTNLGRP_NEIGH,
+            RTNLGRP_IPV4_IFADDR,
+            RTNLGRP_IPV6_IFADDR,
+            RTNLGRP_IPV4_ROUTE,
+            RTNLGRP_IPV6_ROUTE,
+        ] {
+            socket.add_membership(group)?;
+        }
+        // SAFETY: the socket owns its descriptor, and never replaces it.
+        Ok(Self(unsafe {
+            AsyncFd::register_with_interest(socket, Interest::READABLE | Interest::ERROR)
+        }?))
+    }
+
+    /// Waits, then hands over all that has come. `None` stands for notifications that were lost.
+    pub async fn receive(&self, mut take: impl FnMut(Option<Message>)) {
+        let Ok(mut ready) = self.0.ready(Interest::READABLE | Interest::ERROR).await else {
+            return std::future::pending().await;
+        };
+        while let Ok(received) = ready.try_io(|socket| socket.get_ref().recv_from_full()) {
+            let Ok((bytes, _)) = received else {
+                return take(None);
+            };
+            for message in messages(&bytes) {
+                take(message.ok().and_then(|message| match message.payload {
+                    NetlinkPayload::InnerMessage(message) => Some(message),
+                    _ => None,
+                }));
+            }
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! The pin directory: its layout, its lock, and the objects that outlive the loader in it.
+
+use std::{
+    fs::{self, DirBuilder, File, TryLockError},
+    io,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::fs::{DirBuilderExt as _, MetadataExt as _},
+    },
+    path::{self, Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use rustix::mount::{MountFlags, mount};
+
+use super::sys;
+
+/// Changes with the shape or the meaning of anything that is pinned.
+const LAYOUT: &str = "v1";
+/// `status` takes the lock for an instant, and a predecessor may still be exiting.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The paths under a pin directory that is on bpffs and holds no other layout.
+#[derive(Clone, Debug)]
+pub struct Pins {
+    root: PathBuf,
+}
+
+impl Pins {
+    /// The directory need not exist yet.
+    pub fn new(root: &Path) -> Result<Self> {
+        let root: PathBuf = path::absolute(root)
+            .context("--pin-dir is empty")?
+            .components()
+            .collect();
+        let existing = root.ancestors().find(|path| path.exists()).unwrap_or(&root);
+        ensure!(
+            existing.is_dir() && is_bpffs(existing)?,
+            "{} is not a directory on a bpffs mount; run `mount -t bpf bpf /sys/fs/bpf` on the node, \
+             mount that in the container as a hostPath, or correct --pin-dir",
+            root.display()
+        );
+        let is_foreign = |name: &String| {
+            name != LAYOUT
+                && name
+                    .strip_prefix('v')
+                    .is_some_and(|number| number.parse::<u32>().is_ok())
+        };
+        if let Some(layout) = names_in(&root)?.into_iter().find(is_foreign) {
+            bail!(
+                "{} holds pin layout {layout}, and this binary knows only {LAYOUT}; it is left working. \
+                 Run the release that made it, or that release's `uninstall`",
+                root.display()
+            );
+        }
+        Ok(Self { root })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn layout(&self) -> PathBuf {
+        self.root.join(LAYOUT)
+    }
+
+    pub fn maps(&self) -> PathBuf {
+        self.layout().join("maps")
+    }
+
+    /// The socket path's links, by program name.
+    pub fn links(&self) -> PathBuf {
+        self.layout().join("links")
+    }
+
+    /// The packet path's links, as `<ifindex>-ingress` and `<ifindex>-egress`.
+    pub fn tcx(&self) -> PathBuf {
+        self.layout().join("tcx")
+    }
+
+    /// An empty directory, named by ifindex, for each clsact qdisc that we added.
+    pub fn qdiscs(&self) -> PathBuf {
+        self.layout().join("qdiscs")
+    }
+
+    pub fn is_locked(&self) -> bool {
+        File::open(&self.root)
+            .is_ok_and(|root| matches!(root.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
+    /// Creates the directory and makes it this process's alone. `None` if another process has it.
+    pub fn lock(&self) -> Result<Option<Lock>> {
+        let start = Instant::now();
+        loop {
+            let created = !self.root.exists();
+            create_dir(&self.root)?;
+            let file = File::open(&self.root)
+                .with_context(|| format!("cannot open {}", self.root.display()))?;
+            match file.try_lock() {
+                Ok(()) => {
+                    let lock = Lock {
+                        file,
+                        root: self.root.clone(),
+                        created,
+                    };
+                    // The last holder may have removed the directory before it let go.
+                    if lock.is_current() {
+                        return Ok(Some(lock));
+                    }
+                }
+                Err(TryLockError::WouldBlock) if start.elapsed() > LOCK_PATIENCE => {
+                    return Ok(None);
+                }
+                Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(20)),
+                Err(TryLockError::Error(error)) => {
+                    return Err(error).context("flock on the pin directory failed");
+                }
+            }
+        }
+    }
+}
+
+/// The kernel releases it when the process ends, however it ends.
+pub struct Lock {
+    file: File,
+    root: PathBuf,
+    created: bool,
+}
+
+impl Lock {
+    /// Whether the path still leads to the directory that was locked.
+    pub fn is_current(&self) -> bool {
+        self.file
+            .metadata()
+            .is_ok_and(|held| inode(&self.root) == Some((held.dev(), held.ino())))
+    }
+}
+
+/// A start that fails before it pins anything leaves no directory either.
+impl Drop for Lock {
+    fn drop(&mut self) {
+        if self.created && self.is_current() {
+            let _ = fs::remove_dir(&self.root);
+        }
+    }
+}
+
+/// A map or a link that is held open, so that it keeps working if its pin is removed.
+pub struct Pinned {
+    fd: OwnedFd,
+    path: PathBuf,
+    /// Of the pin, when it was last known to be ours.
+    inode: Option<(u64, u64)>,
+}
+
+impl Pinned {
+    /// An object that is not pinned yet.
+    pub fn new(fd: OwnedFd, path: PathBuf) -> Self {
+        Self {
+            fd,
+            path,
+            inode: None,
+        }
+    }
+
+    pub fn open(path: &Path) -> Result<Option<Self>> {
+        let fd = sys::open_pin(path)
+            .with_context(|| format!("BPF_OBJ_GET of {} failed", path.display()))?;
+        Ok(fd.map(|fd| Self {
+            fd,
+            path: path.to_owned(),
+            inode: inode(path),
+        }))
+    }
+
+    /// Pins the object unless it is pinned. Returns whether that mended a pin that had been there.
+    pub fn ensure(&mut self) -> Result<bool> {
+        if self.inode.is_some() && inode(&self.path) == self.inode {
+            return Ok(false);
+        }
+        self.path.parent().map_or(Ok(()), create_dir)?;
+        remove_file(&self.path)?;
+        sys::pin(self.fd.as_fd(), &self.path)
+            .with_context(|| format!("BPF_OBJ_PIN at {} failed", self.path.display()))?;
+        Ok(std::mem::replace(&mut self.inode, inode(&self.path)).is_some())
+    }
+}
+
+impl AsFd for Pinned {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+fn inode(path: &Path) -> Option<(u64, u64)> {
+    fs::metadata(path)
+        .ok()
+        .map(|found| (found.dev(), found.ino()))
+}
+
+fn is_bpffs(path: &Path) -> Result<bool> {
+    let found =
+        rustix::fs::statfs(path).with_context(|| format!("statfs of {} failed", path.display()))?;
+    Ok(found.f_type == libc::BPF_FS_MAGIC)
+}
+
+/// Mounts bpffs unless it is there: a second mount would hide the pins in the first.
+pub fn mount_bpffs(path: &Path) -> Result<()> {
+    if is_bpffs(path)? {
+        return Ok(());
+    }
+    mount(
+        "bpf",
+        path,
+        "bpf",
+        MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC,
+        c"mode=700",
+    )
+    .map_err(|error| {
+        anyhow!(
+            "cannot mount bpffs at {}: {error}; run as root or in a privileged container",
+            path.display()
+        )
+    })
+}
+
+pub fn create_dir(path: &Path) -> Result<()> {
+    (DirBuilder::new().recursive(true).mode(0o700).create(path))
+        .with_context(|| format!("cannot create {}", path.display()))
+}
+
+/// Empty if the directory does not exist.
+pub fn names_in(directory: &Path) -> Result<Vec<String>> {
+    match fs::read_dir(directory) {
+        Ok(entries) => Ok(entries
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .collect()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        Err(error) => Err(anyhow!(
+            "cannot read {}: {error}; run as root",
+            directory.display()
+        )),
+    }
+}
+
+pub fn remove_file(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            Err(anyhow!("cannot remove {}: {error}", path.display()))
+        }
+        _ => Ok(()),
+    }
+}

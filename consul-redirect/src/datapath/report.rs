@@ -1,0 +1,63 @@
+//! A document in a pinned map, since bpffs holds no files. It is replaced whole or not at all.
+//!
+//! Key `[0, 0]` holds the current generation and length; keys `[generation, n]` hold the pieces.
+
+use anyhow::{Context as _, Result};
+use aya::maps::{HashMap, MapData};
+use consul_redirect_ebpf::REPORT_PIECE;
+
+const HEAD: [u32; 2] = [0, 0];
+
+pub struct Report(pub HashMap<MapData, [u32; 2], [u8; REPORT_PIECE]>);
+
+impl Report {
+    /// `None` if there is no whole document.
+    pub fn read(&self) -> Option<Vec<u8>> {
+        // A writer may retire the generation while its pieces are being read.
+        (0..10).find_map(|_| {
+            let (generation, length) = self.head()?;
+            let mut document = Vec::new();
+            for piece in 0..length.div_ceil(REPORT_PIECE as u32) {
+                document.extend(self.0.get(&[generation, piece], 0).ok()?);
+            }
+            document.truncate(length as usize);
+            Some(document)
+        })
+    }
+
+    /// On failure no document is left, as an outdated one would be trusted by the next loader.
+    pub fn write(&mut self, document: &[u8]) -> Result<()> {
+        let generation = self
+            .head()
+            .and_then(|(last, _)| last.checked_add(1))
+            .unwrap_or(1);
+        let written = self.write_generation(generation, document);
+        let keys: Vec<_> = self.0.keys().flatten().collect();
+        for key in keys {
+            if written.is_err() || (key != HEAD && key[0] != generation) {
+                let _ = self.0.remove(&key);
+            }
+        }
+        written.context("cannot write to map report")
+    }
+
+    fn write_generation(&mut self, generation: u32, document: &[u8]) -> Result<()> {
+        for (piece, bytes) in (0..).zip(document.chunks(REPORT_PIECE)) {
+            self.0.insert([generation, piece], padded(bytes), 0)?;
+        }
+        let head = [generation, document.len().try_into()?].map(u32::to_le_bytes);
+        Ok(self.0.insert(HEAD, padded(head.as_flattened()), 0)?)
+    }
+
+    fn head(&self) -> Option<(u32, u32)> {
+        let head = self.0.get(&HEAD, 0).ok()?;
+        let (words, _) = head.as_chunks();
+        Some((u32::from_le_bytes(words[0]), u32::from_le_bytes(words[1])))
+    }
+}
+
+fn padded(bytes: &[u8]) -> [u8; REPORT_PIECE] {
+    let mut piece = [0; REPORT_PIECE];
+    piece[..bytes.len()].copy_from_slice(bytes);
+    piece
+}

@@ -1,0 +1,154 @@
+//! The frontends that a rule claims.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use super::{Frontend, Note};
+use crate::{
+    cluster::{Service, View},
+    rules::{Protocol, Rule, Selector, ServiceName, Source, TargetPort},
+};
+
+pub struct Claim {
+    pub frontend: Frontend,
+    pub target: TargetPort,
+    /// Whether the address is the node's, and not a cluster IP.
+    pub is_on_node: bool,
+}
+
+/// Equal frontends merge, and the first claim stands.
+#[derive(Default)]
+struct Claims(BTreeMap<Frontend, Claim>);
+
+impl Claims {
+    fn add(
+        &mut self,
+        ips: &[IpAddr],
+        is_on_node: bool,
+        port: u16,
+        protocol: Protocol,
+        target: &TargetPort,
+    ) {
+        for &ip in ips {
+            let frontend = Frontend {
+                address: (ip, port).into(),
+                protocol,
+            };
+            self.0.entry(frontend).or_insert_with(|| Claim {
+                frontend,
+                target: target.clone(),
+                is_on_node,
+            });
+        }
+    }
+}
+
+/// The rule's claims, and its selector or the reason why it has none.
+pub fn of(
+    rule: &Rule,
+    view: &View,
+    warnings: &mut Vec<Note>,
+) -> (Vec<Claim>, Result<Selector, Note>) {
+    let node = &view.node.addresses;
+    if node.is_empty() {
+        let message = format!(
+            "the Node has no InternalIP or ExternalIP yet, so rule {} has none to serve",
+            rule.name
+        );
+        warnings.push(Note::new("no_node_address", message));
+    }
+    let mut claims = Claims::default();
+    let selector = match &rule.source {
+        Source::Pods { selector, .. } => Ok(selector.clone()),
+        Source::Service(name) => match usable(name, view) {
+            Ok((service, selector)) => {
+                claim_service(rule, service, node, &mut claims);
+                warnings.extend(check_service(rule, name, service));
+                return (claims.0.into_values().collect(), Ok(selector));
+            }
+            // The listed ports stay claimed, so that no call falls through to a host listener.
+            Err(fault) => {
+                warnings.push(fault.clone());
+                Err(fault)
+            }
+        },
+    };
+    for spec in &rule.ports {
+        claims.add(node, true, spec.port, spec.protocol, &spec.target);
+    }
+    (claims.0.into_values().collect(), selector)
+}
+
+fn usable<'a>(name: &ServiceName, view: &'a View) -> Result<(&'a Service, Selector), Note> {
+    let service = view.services.get(name).ok_or_else(|| {
+        Note::new(
+            "no_service",
+            format!("service {name} does not exist; create it, or correct the rule"),
+        )
+    })?;
+    let selector = Selector::from_labels(&service.selector).map_err(|_| {
+        Note::new(
+            "no_selector",
+            format!("service {name} has no selector; give it the agents' labels"),
+        )
+    })?;
+    Ok((service, selector))
+}
+
+fn claim_service(rule: &Rule, service: &Service, node: &[IpAddr], claims: &mut Claims) {
+    for port in &service.ports {
+        // Only listed ports, or an edit of the Service could capture, say, the kubelet's.
+        if rule
+            .ports
+            .iter()
+            .any(|spec| (spec.port, spec.protocol) == (port.port, port.protocol))
+        {
+            claims.add(node, true, port.port, port.protocol, &port.target);
+        }
+    }
+    for port in &service.ports {
+        claims.add(
+            &service.cluster_ips,
+            false,
+            port.port,
+            port.protocol,
+            &port.target,
+        );
+        if let Some(node_port) = port.node_port {
+            claims.add(node, true, node_port, port.protocol, &port.target);
+        }
+    }
+}
+
+fn check_service(rule: &Rule, name: &ServiceName, service: &Service) -> Vec<Note> {
+    let mut notes = Vec::new();
+    if !service.keeps_traffic_local && service.ports.iter().any(|port| port.node_port.is_some()) {
+        notes.push(Note::new(
+            "node_port_balanced",
+            format!(
+                "kube-proxy sends outside callers of the node ports of service {name} to any node's agent; \
+                 set externalTrafficPolicy: Local, or make the Service headless"
+            ),
+        ));
+    }
+    let missing: Vec<_> = (rule.ports.iter())
+        .filter(|spec| {
+            !service
+                .ports
+                .iter()
+                .any(|port| (spec.port, spec.protocol) == (port.port, port.protocol))
+        })
+        .map(ToString::to_string)
+        .collect();
+    if !missing.is_empty() {
+        notes.push(Note::new(
+            "port_not_in_service",
+            format!(
+                "rule {} lists {}, which service {name} does not have, so it is not redirected; \
+                 add it to the Service, or list only the Service's ports",
+                rule.name,
+                missing.join(", ")
+            ),
+        ));
+    }
+    notes
+}
