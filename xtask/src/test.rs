@@ -40,6 +40,8 @@ enum Target {
     Kernels,
     /// The watch scenarios of `loader` against kube-apiserver 1.21
     OldApi,
+    /// A short run of the benchmark
+    Bench,
 }
 
 impl Target {
@@ -57,28 +59,56 @@ impl Target {
             }
             Self::Cluster => &[Need::Lab, Need::NodePrograms, Need::Containers, Need::Helm],
             Self::Kernels => &[Need::Lab, Need::Clients, Need::Vm],
+            Self::Bench => &[Need::Lab, Need::NodePrograms],
             Self::OldApi => &[Need::Lab, Need::Clients, Need::OldApiServer],
         }
     }
 
+    fn needs_dist(self) -> bool {
+        matches!(self, Self::Chart | Self::Cluster | Self::Bench)
+    }
+
     fn run(self, sh: &Shell, options: &Options) -> Result<()> {
         let mut filter = options.filter.clone();
-        let cargo = match self {
-            Self::Unit => cmd!(sh, "cargo test --locked --workspace --lib --bins"),
+        let commands = match self {
+            // Not as one workspace: its merged features would have the lab's dependencies built twice.
+            Self::Unit => vec![
+                cmd!(
+                    sh,
+                    "cargo test --locked -p consul-redirect -p consul-redirect-ebpf"
+                ),
+                cmd!(sh, "cargo test --locked -p lab --lib --bins"),
+                cmd!(sh, "cargo test --locked -p lab --doc"),
+            ],
             Self::OldApi => {
                 filter = Some(format!("watch::{}", filter.unwrap_or_default()));
                 // Set on the shell, from where it is handed through sudo.
                 let _old = sh.push_env("LAB_APISERVER", setup::conda::OLD_APISERVER.ensure(sh)?);
-                lab::cargo(sh, "test")?.args(["--test", "loader"])
+                vec![lab::cargo(sh, "test")?.args(["--test", "loader"])]
             }
-            _ => lab::cargo(sh, "test")?.args(["--test", &self.name()]),
+            _ => vec![lab::cargo(sh, "test")?.args(["--test", &self.name()])],
         };
-        let cargo = cargo.args(["--no-fail-fast", "--"]);
-        Ok(cargo.args(filter).args(&options.harness).quiet().run()?)
+        let mut outcome = Ok(());
+        for cargo in commands {
+            let cargo = cargo.args(["--no-fail-fast", "--"]).args(&filter);
+            outcome = outcome.and(cargo.args(&options.harness).quiet().run());
+        }
+        Ok(outcome?)
     }
 }
 
+/// Fails if the lab has a test target that would never be run.
+fn check_targets(sh: &Shell) -> Result<()> {
+    for path in sh.read_dir("tests/tests")? {
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        let known = Target::from_str(&name, false).is_ok();
+        ensure!(known, "add the test target {name} to {}", file!());
+    }
+    Ok(())
+}
+
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
+    check_targets(sh)?;
     let targets = match &options.target {
         Some(target) => std::slice::from_ref(target),
         None => Target::value_variants(),
@@ -89,7 +119,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         let needs = targets.iter().flat_map(|target| target.needs());
         lab::prepare(sh, &needs.copied().collect::<Vec<_>>())?;
     }
-    if targets.contains(&Target::Chart) || targets.contains(&Target::Cluster) {
+    if targets.iter().any(|target| target.needs_dist()) {
         lab::package(sh)?;
     }
 

@@ -138,10 +138,6 @@ fn the_loader_works_with_the_charts_flags_and_rights_which_reach_no_further() {
     let alerts = read(deploy("chart/alerts.yaml"));
     let words = alerts.split(|c: char| !c.is_ascii_lowercase() && c != '_');
     for metric in words.filter(|word| word.starts_with("consul_redirect_")) {
-        // A counter's family is declared without the suffix, and may have no sample yet.
-        assert_has(
-            &metrics,
-            &format!("# TYPE {} ", metric.trim_end_matches("_total")),
-        );
+        assert_has(&metrics, &format!("# TYPE {metric} "));
     }
 }

@@ -34,7 +34,6 @@ impl Need {
                 ("ip", "iproute2"),
                 ("iptables", "iptables"),
                 ("nsenter", "util-linux"),
-                ("curl", "curl"),
             ],
             Self::Clients => &[
                 ("bpftool", "bpftool"),
