@@ -55,7 +55,7 @@ impl PortSet {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FlowKey {
     pub caller: Endpoint,
     /// The backend in the entry that replies find. TCP has a second entry under the frontend, which
@@ -75,6 +75,8 @@ impl Phase {
     /// Established, and then the caller sent another SYN to the same frontend.
     pub const REOPENING: Self = Self(3);
     pub const CLOSED: Self = Self(4);
+    /// Opening, from the port of a closed connection that the agent may still remember.
+    pub const REUSING: Self = Self(5);
 
     pub fn is_established(self) -> bool {
         self == Self::ESTABLISHED || self == Self::REOPENING
@@ -104,10 +106,15 @@ impl Flow {
     /// would answer over its own loopback, where nothing undoes the translation.
     pub fn seen_as(caller: &Endpoint, backend: &Endpoint, role: Role) -> Endpoint {
         let mut seen = *caller;
-        if role == Role::POD && caller.address == backend.address {
+        if Self::is_hairpin(caller, backend, role) {
             seen.address = Self::hairpin(&caller.address);
         }
         seen
+    }
+
+    #[inline(always)]
+    pub fn is_hairpin(caller: &Endpoint, backend: &Endpoint, role: Role) -> bool {
+        role == Role::POD && caller.address == backend.address
     }
 
     /// The reserved address, in the family of `like`, that an agent's calls to itself come from.

@@ -12,6 +12,7 @@ use consul_redirect_ebpf::{
 use crate::{
     parse::{Packet, TcpFlags},
     skb::{SECOND, now},
+    stack::copy,
 };
 
 /// As long as conntrack keeps an answered UDP flow.
@@ -40,12 +41,18 @@ impl Arrival {
     }
 }
 
+/// [`Flow::seen_as`], in place.
 #[inline(never)]
+pub fn see_caller(caller: &mut Endpoint, backend: &Endpoint, role: Role) {
+    if Flow::is_hairpin(caller, backend, role) {
+        caller.address = Flow::hairpin(&caller.address);
+    }
+}
+
+#[inline(always)]
 fn find(caller: &Endpoint, peer: &Endpoint) -> Option<&'static mut Flow> {
-    let key = FlowKey {
-        caller: *caller,
-        peer: *peer,
-    };
+    let mut key = FlowKey::default();
+    set_key(&mut key, caller, peer);
     let established = if peer.protocol == Protocol::TCP {
         CONNECTIONS.get_ptr_mut(&key)
     } else {
@@ -59,13 +66,13 @@ fn find(caller: &Endpoint, peer: &Endpoint) -> Option<&'static mut Flow> {
 }
 
 /// The flow between a backend and a caller, as the agent sees the caller.
-#[inline(always)]
+#[inline(never)]
 pub fn by_backend(seen: &Endpoint, backend: &Endpoint) -> Option<&'static mut Flow> {
     find(seen, backend).filter(|flow| flow.backend.endpoint == *backend)
 }
 
 /// The entry that says which backend a TCP connection began with.
-#[inline(always)]
+#[inline(never)]
 pub fn by_frontend(caller: &Endpoint, frontend: &Endpoint) -> Option<&'static Flow> {
     find(caller, frontend)
         .filter(|flow| flow.frontend == *frontend)
@@ -75,6 +82,7 @@ pub fn by_frontend(caller: &Endpoint, frontend: &Endpoint) -> Option<&'static Fl
 /// Records a SYN or a datagram on its way from `packet.source`, seen as `seen`, to `backend`.
 #[inline(never)]
 pub fn open(packet: &Packet, seen: &Endpoint, backend: &Backend, arrival: &Arrival) -> Outcome {
+    let mut phase = Phase::OPENING;
     if let Some(flow) = by_backend(seen, &backend.endpoint) {
         let is_same = flow.frontend == packet.destination && arrival.matches(flow);
         if flow.phase.is_established() {
@@ -92,6 +100,9 @@ pub fn open(packet: &Packet, seen: &Endpoint, backend: &Backend, arrival: &Arriv
             flow.last_seen = now();
             return Outcome::Redirected;
         }
+        if flow.phase == Phase::CLOSED {
+            phase = Phase::REUSING;
+        }
     }
     // The caller is reusing the port of a connection to an earlier backend.
     if packet.is_tcp()
@@ -101,27 +112,34 @@ pub fn open(packet: &Packet, seen: &Endpoint, backend: &Backend, arrival: &Arriv
         if !arrival.matches(earlier) {
             return Outcome::Collision;
         }
-        Keys::of(&packet.source, earlier).remove_established();
+        remove_established(&packet.source, earlier);
     }
+    record(packet, seen, backend, arrival, phase)
+}
 
-    let flow = Flow {
-        backend: *backend,
-        frontend: packet.destination,
+#[inline(never)]
+fn record(
+    packet: &Packet,
+    seen: &Endpoint,
+    backend: &Backend,
+    arrival: &Arrival,
+    phase: Phase,
+) -> Outcome {
+    let mut flow = Flow {
         arrival: arrival.ifindex,
         role: arrival.role,
+        phase,
         last_seen: now(),
         ..Flow::default()
     };
-    let mut key = FlowKey {
-        caller: *seen,
-        peer: backend.endpoint,
-    };
+    copy(&mut flow.backend, backend);
+    copy(&mut flow.frontend, &packet.destination);
+
+    let mut key = FlowKey::default();
+    set_key(&mut key, seen, &backend.endpoint);
     let mut stored = FLOWS.insert(&key, &flow, 0);
     if packet.is_tcp() {
-        key = FlowKey {
-            caller: packet.source,
-            peer: packet.destination,
-        };
+        set_key(&mut key, &packet.source, &packet.destination);
         stored = stored.and(FLOWS.insert(&key, &flow, 0));
     }
     if stored.is_ok() {
@@ -169,7 +187,7 @@ pub fn track_caller(flow: &mut Flow, packet: &Packet) {
 }
 
 /// Follows a packet from the agent to `caller`. Returns whether it belongs to the flow.
-#[inline(always)]
+#[inline(never)]
 pub fn track_agent(flow: &mut Flow, packet: &Packet, caller: &Endpoint) -> bool {
     if !packet.is_tcp() {
         let time = now();
@@ -181,18 +199,21 @@ pub fn track_agent(flow: &mut Flow, packet: &Packet, caller: &Endpoint) -> bool 
     }
     if packet.flags.has(TcpFlags::SYN) {
         match flow.phase {
-            Phase::OPENING => flow.phase = Phase::ANSWERED,
+            Phase::OPENING | Phase::REUSING => flow.phase = Phase::ANSWERED,
             Phase::REOPENING => {
                 (flow.phase, flow.caller_fin, flow.agent_fin) = (Phase::ESTABLISHED, 0, 0)
             }
             // The agent has accepted a direct call from this port, so our connection is gone.
             Phase::ESTABLISHED if packet.sequence != flow.agent_syn => {
-                Keys::of(caller, flow).remove_established();
+                remove_established(caller, flow);
                 return false;
             }
             _ => {}
         }
         flow.agent_syn = packet.sequence;
+    } else if flow.phase == Phase::OPENING && !packet.flags.has(TcpFlags::RST) {
+        // No answer to a SYN: the caller's port already has a direct connection, which must go on.
+        return false;
     }
     if packet.flags.has(TcpFlags::FIN) {
         flow.agent_fin = 1;
@@ -212,7 +233,8 @@ fn is_over(flow: &Flow, packet: &Packet) -> bool {
 #[inline(never)]
 fn establish(flow: &mut Flow, caller: &Endpoint) {
     flow.phase = Phase::ESTABLISHED;
-    let keys = Keys::of(caller, flow);
+    let mut keys = Keys::default();
+    keys.set(caller, flow);
     if CONNECTIONS.insert(&keys.backend, &*flow, 0).is_ok()
         && CONNECTIONS.insert(&keys.frontend, &*flow, 0).is_ok()
     {
@@ -231,14 +253,29 @@ fn close(flow: &mut Flow, caller: &Endpoint) {
     let was_established = flow.phase.is_established();
     flow.phase = Phase::CLOSED;
     if was_established {
-        let keys = Keys::of(caller, flow);
+        let mut keys = Keys::default();
+        keys.set(caller, flow);
         let _ = FLOWS.insert(&keys.frontend, &*flow, 0);
         let _ = FLOWS.insert(&keys.backend, &*flow, 0);
         keys.remove_established();
     }
 }
 
+#[inline(never)]
+fn remove_established(caller: &Endpoint, flow: &Flow) {
+    let mut keys = Keys::default();
+    keys.set(caller, flow);
+    keys.remove_established();
+}
+
+#[inline(always)]
+fn set_key(key: &mut FlowKey, caller: &Endpoint, peer: &Endpoint) {
+    copy(&mut key.caller, caller);
+    copy(&mut key.peer, peer);
+}
+
 /// The two keys of a TCP flow.
+#[derive(Default)]
 struct Keys {
     frontend: FlowKey,
     backend: FlowKey,
@@ -246,18 +283,10 @@ struct Keys {
 
 impl Keys {
     #[inline(always)]
-    fn of(caller: &Endpoint, flow: &Flow) -> Self {
-        let backend = &flow.backend.endpoint;
-        Self {
-            frontend: FlowKey {
-                caller: *caller,
-                peer: flow.frontend,
-            },
-            backend: FlowKey {
-                caller: Flow::seen_as(caller, backend, flow.role),
-                peer: *backend,
-            },
-        }
+    fn set(&mut self, caller: &Endpoint, flow: &Flow) {
+        set_key(&mut self.frontend, caller, &flow.frontend);
+        set_key(&mut self.backend, caller, &flow.backend.endpoint);
+        see_caller(&mut self.backend.caller, &flow.backend.endpoint, flow.role);
     }
 
     #[inline(always)]

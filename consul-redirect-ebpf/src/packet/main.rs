@@ -14,6 +14,7 @@ mod parse;
 mod reset;
 mod rewrite;
 mod skb;
+mod stack;
 mod translate;
 
 use aya_ebpf::{
@@ -87,7 +88,8 @@ fn handle(skb: Skb, direction: Direction) -> Option<Verdict> {
     }
     packet.read_transport(skb)?;
 
-    let mut rewrite = Rewrite::keeping(&packet);
+    let mut rewrite = Rewrite::default();
+    rewrite.keep(&packet);
     match direction {
         Direction::In => translate::arriving(skb, interface, &packet, &mut rewrite)?,
         Direction::Out => translate::leaving(skb, interface, &packet, &mut rewrite)?,

@@ -16,13 +16,15 @@ use crate::{
     parse::{Packet, Piece},
     reset,
     skb::{Skb, checksum_change},
+    stack::copy,
 };
 
 /// How a packet goes on once it is rewritten.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(u16)]
 pub enum Exit {
     /// To the next program, and then through netfilter and routing.
+    #[default]
     Stack,
     /// The same, but addressed to `mac`, so that it is bridged like a direct call.
     Bridge,
@@ -39,7 +41,7 @@ pub enum Exit {
     Reset,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Rewrite {
     pub source: Endpoint,
@@ -83,18 +85,11 @@ impl Checksum {
 }
 
 impl Rewrite {
-    /// The rewrite that changes nothing.
+    /// Leaves both ends of the packet as they are.
     #[inline(always)]
-    pub fn keeping(packet: &Packet) -> Self {
-        Self {
-            source: packet.source,
-            destination: packet.destination,
-            ifindex: 0,
-            mac: Mac::default(),
-            exit: Exit::Stack,
-            zero: 0,
-            time: 0,
-        }
+    pub fn keep(&mut self, packet: &Packet) {
+        copy(&mut self.source, &packet.source);
+        copy(&mut self.destination, &packet.destination);
     }
 
     /// A write fails only when memory is short. The packet is then half changed, so it is dropped.

@@ -19,6 +19,9 @@ use consul_redirect_ebpf::context;
 use crate::Verdict;
 
 pub const SECOND: u64 = 1_000_000_000;
+/// A bit of `tc_index`, which stays with a packet from one interface to the next. Qdiscs that read
+/// that field use its low bits.
+const TRANSLATED: u32 = 1 << 15;
 
 /// `CLOCK_MONOTONIC`, in nanoseconds.
 #[inline(always)]
@@ -93,6 +96,18 @@ impl Skb {
     #[inline(always)]
     pub fn is_from_node(self) -> bool {
         field!(self.ingress_ifindex) == 0
+    }
+
+    #[inline(always)]
+    pub fn is_marked_translated(self) -> bool {
+        field!(self.tc_index) & TRANSLATED != 0
+    }
+
+    #[inline(always)]
+    pub fn mark_translated(self) {
+        let marked = field!(self.tc_index) | TRANSLATED;
+        // SAFETY: as for reading, and a classifier may write this field.
+        unsafe { (&raw mut (*self.0).tc_index).write_volatile(marked) }
     }
 
     /// `T` must be a header or an integer: any bytes must be a valid `T`.

@@ -10,6 +10,7 @@ use crate::{
     parse::Packet,
     rewrite::{Exit, Rewrite},
     skb::Skb,
+    stack::copy,
 };
 
 #[inline(always)]
@@ -46,18 +47,23 @@ pub fn leaving(
     packet: &Packet,
     rewrite: &mut Rewrite,
 ) -> Option<()> {
+    let is_datagram_for_outside = !packet.is_tcp() && interface.role == Role::OUTSIDE;
     if let Some(flow) = flows::by_backend(&packet.destination, &packet.source) {
-        rewrite.source = flow.frontend;
+        copy(&mut rewrite.source, &flow.frontend);
         if flows::track_agent(flow, packet, &packet.destination) {
+            // If it passes another uplink next, it must not be taken for a bystander's there.
+            if is_datagram_for_outside {
+                skb.mark_translated();
+            }
             return Some(());
         }
     }
-    if !packet.is_tcp() {
-        if interface.role == Role::OUTSIDE {
+    if is_datagram_for_outside {
+        if !skb.is_marked_translated() {
             admission::note_bystander(packet);
-        } else if skb.is_from_node() {
-            flows::yield_to_direct_call(packet, LOOPBACK_INDEX);
         }
+    } else if !packet.is_tcp() && skb.is_from_node() {
+        flows::yield_to_direct_call(packet, LOOPBACK_INDEX);
     }
     None
 }
@@ -76,6 +82,11 @@ fn call(
     }
     let mut outcome = Outcome::of(target);
     if outcome == Outcome::Redirected {
+        flows::see_caller(
+            &mut rewrite.source,
+            &target.backend.endpoint,
+            interface.role,
+        );
         aim(skb, interface, packet, &target.backend, rewrite);
         outcome = if rewrite.exit == Exit::Drop {
             Outcome::Failed
@@ -92,7 +103,7 @@ fn call(
         Outcome::Redirected => {}
         Outcome::WouldRedirect | Outcome::WouldRefuse => return None,
         _ => {
-            *rewrite = Rewrite::keeping(packet);
+            rewrite.keep(packet);
             // After a failure the caller's next SYN may well get through.
             let is_final = packet.is_tcp() && outcome != Outcome::Failed;
             rewrite.exit = if is_final { Exit::Reset } else { Exit::Drop };
@@ -119,8 +130,8 @@ fn segment(
         kernel::count(&packet.destination, Outcome::Spoofed);
         return None;
     }
-    let seen = Flow::seen_as(&packet.source, &entry.backend.endpoint, entry.role);
-    let flow = flows::by_backend(&seen, &entry.backend.endpoint)
+    flows::see_caller(&mut rewrite.source, &entry.backend.endpoint, entry.role);
+    let flow = flows::by_backend(&rewrite.source, &entry.backend.endpoint)
         .filter(|flow| flow.frontend == packet.destination)?;
     // The loader follows the MAC of the current backend only.
     let backend = match target {
@@ -133,10 +144,9 @@ fn segment(
 }
 
 /// Addresses a caller's packet to `backend`, by the way that a direct call would take.
-#[inline(always)]
+#[inline(never)]
 fn aim(skb: Skb, interface: &Interface, packet: &Packet, backend: &Backend, rewrite: &mut Rewrite) {
-    rewrite.source = Flow::seen_as(&packet.source, &backend.endpoint, interface.role);
-    rewrite.destination = backend.endpoint;
+    copy(&mut rewrite.destination, &backend.endpoint);
     rewrite.mac = backend.mac;
     rewrite.ifindex = backend.route;
     rewrite.exit = if interface.role == Role::NODE {
@@ -170,13 +180,13 @@ fn reply_within_node(interface: &Interface, packet: &Packet, rewrite: &mut Rewri
     }
     let flow = flows::by_backend(&packet.destination, &packet.source)?;
     if to_itself {
-        rewrite.destination.address = packet.source.address;
+        copy(&mut rewrite.destination.address, &packet.source.address);
         rewrite.exit = Exit::Back;
     } else if flow.role != Role::NODE {
         return None;
     } else if interface.role == Role::POD {
         rewrite.exit = Exit::Node;
     }
-    rewrite.source = flow.frontend;
+    copy(&mut rewrite.source, &flow.frontend);
     flows::track_agent(flow, packet, &rewrite.destination).then_some(())
 }

@@ -27,7 +27,10 @@ pub fn sweep(connections: &mut Connections, devices: &Devices, backends: &BTreeS
         } else {
             IDLE_LIMIT
         };
+        // With its entries gone, the caller's next segment meets the node, which resets it.
+        let veth = flow.backend.veth;
         devices.contains_key(&flow.arrival)
+            && (veth == 0 || devices.contains_key(&veth))
             && now.saturating_sub(Duration::from_nanos(flow.last_seen)) < limit
     };
     // Of a connection's two entries, only the backend's is kept up.
