@@ -99,3 +99,48 @@ impl Entry {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As the first release of layout v1 stored it. Never edit this; add another beside it.
+    const V1: &str = r#"{
+        "version": "0.1.0", "node": "a",
+        "rules": [{"name": "default", "namespace": "consul", "selector": "app=consul", "ports": ["53:8600/udp"],
+                   "allowFrom": ["10.0.0.0/8"], "datapath": "socket", "observe": false}],
+        "plan": {"warnings": [{"code": "rule_conflict", "message": "m"}], "entries": [
+            {"frontend": {"address": "10.0.0.1:53", "protocol": "udp"}, "rule": "default", "datapath": "socket",
+             "allow_from": ["10.0.0.0/8"], "observe": false, "decision": {"redirect":
+                {"pod": "consul/a", "uid": "u", "address": "10.1.0.2:8600", "ready": true, "terminating": false}}},
+            {"frontend": {"address": "10.0.0.2:53", "protocol": "tcp"}, "rule": "default", "datapath": "packet",
+             "allow_from": [], "observe": true, "decision": {"refuse": {"code": "c", "message": "m"}}},
+            {"frontend": {"address": "[fd00::1]:53", "protocol": "udp"}, "rule": "default", "datapath": "socket",
+             "allow_from": [], "observe": false, "decision": {"leave": {"code": "c", "message": "m"}}}]},
+        "view": {"heard": {"secs": 5, "nanos": 0}, "patience": {"secs": 65, "nanos": 0}, "errors": [], "waiting_for": []},
+        "config_error": null, "apply_error": null,
+        "interfaces": [{"name": "eth0", "role": "outside", "fault": "f", "incompatible_program": "cil_x"}]
+    }"#;
+
+    #[test]
+    fn a_record_of_layout_v1_opens_whole() {
+        let record = Record::from_bytes(V1.as_bytes()).unwrap();
+        assert_eq!(
+            serde_json::to_value(&record).unwrap(),
+            serde_json::from_str::<serde_json::Value>(V1).unwrap()
+        );
+        assert_eq!(
+            record.entries().iter().filter_map(Entry::redirect).count(),
+            2
+        );
+    }
+
+    #[test]
+    fn a_later_releases_fields_are_ignored() {
+        let later = V1.replacen('{', r#"{"added": 1,"#, 1);
+        assert_eq!(
+            Record::from_bytes(later.as_bytes()).unwrap(),
+            Record::from_bytes(V1.as_bytes()).unwrap()
+        );
+    }
+}

@@ -12,7 +12,7 @@ use super::objects;
 use crate::rules::{Labels, Protocol, TargetPort};
 
 /// Declares structs in which every field may be missing.
-macro_rules! json {
+macro_rules! sparse {
     ($($vis:vis struct $name:ident $body:tt)*) => {$(
         #[derive(Default, Deserialize)]
         #[serde(default, rename_all = "camelCase")]
@@ -30,7 +30,7 @@ pub struct Object<Spec, Status> {
     status: Status,
 }
 
-json! {
+sparse! {
     pub struct Metadata {
         pub name: String,
         pub resource_version: String,

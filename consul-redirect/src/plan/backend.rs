@@ -84,7 +84,8 @@ impl<'a> Agents<'a> {
             && let Some((namespace, pod)) = self
                 .port_holders
                 .iter()
-                .find(|(_, pod)| holds(pod, claim.frontend))
+                .filter(|(_, pod)| holds(pod, claim.frontend))
+                .min_by_key(|(namespace, pod)| (namespace, &pod.name))
         {
             let message = format!(
                 "pod {namespace}/{} holds this port as a hostPort; move that pod's port, or take it out of the rule",

@@ -1,0 +1,178 @@
+use super::*;
+use crate::{
+    cluster::{Service, ServicePort},
+    plan::{Decision, MAX_FRONTENDS, Plan},
+    rules::{self, Protocol, TargetPort},
+};
+
+fn agent(name: &str, address: &str) -> Pod {
+    Pod {
+        name: name.into(),
+        uid: name.into(),
+        labels: labels("client"),
+        created: after_boot(10),
+        ips: vec![ip(address)],
+        ready: true,
+        ..Pod::default()
+    }
+}
+
+fn plan(rules: &str, view: &View) -> Plan {
+    Plan::new(&rules::parse(rules).unwrap(), view, &facts())
+}
+
+/// Each frontend, with its backend's address or its reason's code.
+fn outline(plan: &Plan) -> Vec<String> {
+    let line = |entry: &crate::plan::Entry| match &entry.decision {
+        Decision::Redirect(backend) => format!("{} {}", entry.frontend, backend.address),
+        Decision::Refuse(note) | Decision::Leave(note) => {
+            format!("{} {}", entry.frontend, note.code)
+        }
+    };
+    plan.entries.iter().map(line).collect()
+}
+
+fn warnings(plan: &Plan) -> Vec<&str> {
+    plan.warnings
+        .iter()
+        .map(|note| note.code.as_str())
+        .collect()
+}
+
+fn with_service(ports: &[(u16, Option<u16>)]) -> View {
+    let port = |&(port, node_port)| ServicePort {
+        port,
+        node_port,
+        target: TargetPort::Number(9000),
+        protocol: Protocol::Tcp,
+    };
+    let service = Service {
+        selector: labels("client"),
+        cluster_ips: vec![ip("10.96.0.5")],
+        ports: ports.iter().map(port).collect(),
+        keeps_traffic_local: false,
+    };
+    let mut view = view(&[NODE_V4], [("consul", agent("a", "10.1.0.2"))]);
+    view.services
+        .insert("consul/client".parse().unwrap(), Arc::new(service));
+    view
+}
+
+#[test]
+fn a_service_claims_a_node_port_by_its_own_number_only_if_the_rule_lists_it() {
+    let view = with_service(&[(8501, Some(30001)), (10250, None)]);
+    let plan = plan(
+        "[{name: a, service: consul/client, ports: [8500, 8501]}]",
+        &view,
+    );
+
+    let frontends = [
+        "10.0.0.1:8501",
+        "10.0.0.1:30001",
+        "10.96.0.5:8501",
+        "10.96.0.5:10250",
+    ];
+    assert_eq!(
+        outline(&plan),
+        frontends.map(|frontend| format!("{frontend}/tcp 10.1.0.2:9000"))
+    );
+    assert_eq!(
+        warnings(&plan),
+        ["node_port_balanced", "port_not_in_service"]
+    );
+}
+
+#[test]
+fn equal_frontends_of_one_rule_merge_without_a_conflict() {
+    let plan = plan(
+        "[{name: a, service: consul/client, ports: [8501]}]",
+        &with_service(&[(8501, Some(8501))]),
+    );
+    assert_eq!(plan.entries.len(), 2);
+    assert!(!warnings(&plan).contains(&"rule_conflict"));
+}
+
+#[test]
+fn a_missing_service_leaves_the_listed_ports_refused() {
+    let plan = plan(
+        "[{name: a, service: consul/other, ports: [8501]}]",
+        &with_service(&[]),
+    );
+    assert_eq!(outline(&plan), ["10.0.0.1:8501/tcp no_service"]);
+}
+
+#[test]
+fn the_nearest_pods_are_named_with_the_label_that_differs() {
+    let server = Pod {
+        labels: labels("server"),
+        ..agent("server-0", "10.1.0.2")
+    };
+    let stranger = Pod {
+        labels: Labels::new(),
+        ..agent("web", "10.1.0.3")
+    };
+    let plan = plan(
+        "[{name: a}]",
+        &view(&[NODE_V4], [("consul", server), ("consul", stranger)]),
+    );
+
+    let Decision::Refuse(reason) = &plan.entries[0].decision else {
+        panic!("{plan:?}")
+    };
+    assert!(
+        reason
+            .message
+            .ends_with("nearest: server-0 (has component=server)"),
+        "{reason:?}"
+    );
+}
+
+#[test]
+fn an_agent_whose_ip_a_later_pod_reports_is_left_out() {
+    let later = Pod {
+        labels: Labels::new(),
+        created: after_boot(20),
+        ..agent("web", "10.1.0.2")
+    };
+    let view = view(
+        &[NODE_V4],
+        [("consul", agent("a", "10.1.0.2")), ("consul", later)],
+    );
+    assert_eq!(
+        outline(&plan("[{name: a, ports: [8501]}]", &view)),
+        ["10.0.0.1:8501/tcp no_usable_pod"]
+    );
+}
+
+#[test]
+fn an_api_server_that_is_dialled_by_name_keeps_its_port_at_every_address() {
+    let rules = rules::parse("[{name: a, ports: [443]}]").unwrap();
+    let facts = Facts {
+        api_server: ApiServer {
+            ip: None,
+            port: 443,
+        },
+        ..facts()
+    };
+    let plan = Plan::new(&rules, &view(&[NODE_V4, NODE_V6], []), &facts);
+    assert_eq!(
+        outline(&plan),
+        [
+            "10.0.0.1:443/tcp api_server",
+            "[fd00::1]:443/tcp api_server"
+        ]
+    );
+}
+
+#[test]
+fn frontends_beyond_the_kernels_table_are_reported() {
+    let ports: Vec<_> = (1..=MAX_FRONTENDS + 5).collect();
+    let plan = plan(
+        &format!("[{{name: a, ports: {ports:?}}}]"),
+        &view(&[NODE_V4], []),
+    );
+    assert_eq!(
+        (plan.entries.len(), warnings(&plan)),
+        (MAX_FRONTENDS, vec!["too_many_frontends"])
+    );
+}

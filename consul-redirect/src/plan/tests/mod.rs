@@ -1,0 +1,64 @@
+//! Tests of the plan: examples for its reasons, and seeded properties for its invariants.
+
+mod examples;
+mod properties;
+
+use std::{net::IpAddr, sync::Arc};
+
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+
+use super::Facts;
+use crate::{
+    cluster::{ApiServer, Node, Pod, View},
+    rules::Labels,
+};
+
+const NODE_V4: &str = "10.0.0.1";
+const NODE_V6: &str = "fd00::1";
+const API_PORT: u16 = 6443;
+
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+/// A moment, in seconds after the node booted.
+fn after_boot(seconds: i64) -> Timestamp {
+    Timestamp::constant(1_800_000_000, 0) + SignedDuration::from_secs(seconds)
+}
+
+fn facts() -> Facts {
+    let api_server = ApiServer {
+        ip: Some(ip(NODE_V4)),
+        port: API_PORT,
+    };
+    Facts {
+        api_server,
+        boot: after_boot(0),
+        accepted: [].into(),
+    }
+}
+
+fn labels(component: &str) -> Labels {
+    [
+        ("app".into(), "consul".into()),
+        ("component".into(), component.into()),
+    ]
+    .into()
+}
+
+fn view(node: &[&str], pods: impl IntoIterator<Item = (&'static str, Pod)>) -> View {
+    let node = Arc::new(Node {
+        addresses: node.iter().copied().map(ip).collect(),
+    });
+    let mut view = View {
+        node,
+        ..View::default()
+    };
+    for (namespace, pod) in pods {
+        view.pods
+            .entry(namespace.parse().unwrap())
+            .or_default()
+            .push(Arc::new(pod));
+    }
+    view
+}
