@@ -102,7 +102,11 @@ impl Cli {
                     env!("CARGO_PKG_NAME"),
                     &mut script,
                 );
-                print(String::from_utf8(script)?)
+                // clap_complete 4.6 spells a hyphenated name in two ways, and bash then offers no flag.
+                print(
+                    String::from_utf8(script)?
+                        .replace("consul__subcmd__redirect", "consul__redirect"),
+                )
             }
         }
     }

@@ -42,6 +42,11 @@ impl Pins {
              mount that in the container as a hostPath, or correct --pin-dir",
             root.display()
         );
+        ensure!(
+            !(root.strip_prefix(existing)?.to_string_lossy()).contains('.'),
+            "bpffs allows no '.' in a name, so {} cannot be created; choose another --pin-dir",
+            root.display()
+        );
         let is_foreign = |name: &String| {
             name != LAYOUT
                 && name

@@ -66,15 +66,22 @@ impl Source {
 
 /// How local pods' TCP is translated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", try_from = "String")]
 pub enum Datapath {
     /// Once, when the pod connects
     #[default]
-    #[serde(alias = "Socket", alias = "SOCKET")]
     Socket,
     /// In each packet: for sandboxed pods, and sidecars that exclude the node's range
-    #[serde(alias = "Packet", alias = "PACKET")]
     Packet,
+}
+
+impl TryFrom<String> for Datapath {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        clap::ValueEnum::from_str(&text, true)
+            .map_err(|_| format!("{text:?} is not a datapath; use socket or packet"))
+    }
 }
 
 /// A rule as it is written. Flags and files both come through here.

@@ -1,0 +1,163 @@
+//! `--config`: several rules, and their reloading.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use lab::{Lab, Load, Node, Reached, Refused, eventually, json, scratch};
+
+use crate::{assert_says, wait_for_release, warnings};
+
+const CONSUL: &str = "rules:\n- {name: consul, ports: [8501]}\n";
+
+fn following(lab: &Lab, config: &Path) -> Node {
+    lab.node()
+        .redirecting_with(&["--config", config.to_str().unwrap()])
+}
+
+#[test]
+fn a_rule_can_be_added_and_removed_while_another_carries_load() {
+    let (lab, config) = (Lab::start(), scratch::file("rules", CONSUL));
+    let node = following(&lab, &config);
+    let (agent, pod, namespace) = (node.agent().start(), node.pod(), lab.api().namespace());
+    let collector = node
+        .workload()
+        .namespace(&namespace)
+        .labels(&[("app", "otel")])
+        .ports(&[4317])
+        .create();
+    let load = Load::start(&pod, node.ip(), 8501);
+
+    let otel =
+        format!("- {{name: otel, namespace: {namespace}, selector: app=otel, ports: [4317]}}\n");
+    fs::write(&config, format!("{CONSUL}{otel}")).unwrap();
+    eventually(|| pod.dial(node.ip(), 4317), Reached(collector.id()));
+    fs::write(&config, CONSUL).unwrap();
+    eventually(|| pod.dial(node.ip(), 4317), Refused);
+
+    assert_eq!(load.outcomes(), [Reached(agent.id())]);
+    assert!(
+        !node.loader().metrics().0.contains("otel"),
+        "a removed rule leaves no series"
+    );
+}
+
+#[test]
+fn a_config_maps_symlink_swap_is_noticed() {
+    let (lab, volume) = (Lab::start(), scratch::directory("volume"));
+    // As the kubelet does it: the file is a link through `..data`, and that link is renamed over.
+    let publish = |version: &str, text: &str| {
+        fs::create_dir(volume.join(version)).unwrap();
+        fs::write(volume.join(version).join("rules.yaml"), text).unwrap();
+        symlink(version, volume.join("..data_tmp")).unwrap();
+        fs::rename(volume.join("..data_tmp"), volume.join("..data")).unwrap();
+    };
+    publish("..1", CONSUL);
+    symlink("..data/rules.yaml", volume.join("rules.yaml")).unwrap();
+    let node = following(&lab, &volume.join("rules.yaml"));
+    let (agent, pod) = (node.agent().start(), node.pod());
+
+    publish("..2", &CONSUL.replace("8501", "8502"));
+    fs::remove_dir_all(volume.join("..1")).unwrap();
+
+    eventually(|| pod.dial(node.ip(), 8502), Reached(agent.id()));
+    assert_eq!(pod.dial(node.ip(), 8501), Refused);
+}
+
+#[test]
+fn a_bad_file_keeps_the_old_rules_in_force_and_is_shown() {
+    let (lab, config) = (Lab::start(), scratch::file("rules", CONSUL));
+    let node = following(&lab, &config);
+    let (mut agent, pod) = (node.agent().start(), node.pod());
+    let is_valid = || node.loader().metrics().sum("config_valid", &[]) == 1.0;
+    assert!(is_valid());
+
+    for (text, fault) in [
+        (Some("rules:\n- name: a\n  prots: [1]\n"), "line 3"),
+        (Some(""), "empty"),
+        (None, "cannot read"),
+    ] {
+        text.map_or_else(|| fs::remove_file(&config), |text| fs::write(&config, text))
+            .unwrap();
+        node.wait_for_status(fault, |status| {
+            status.0["config_error"]
+                .as_str()
+                .is_some_and(|error| error.contains(fault))
+        });
+        eventually(is_valid, false);
+        assert_says(
+            &node.cli(&["status"]).ok(),
+            &["the old rules are in force", fault],
+        );
+
+        agent.delete();
+        agent = node.agent().start();
+        assert_eq!(
+            pod.dial(node.ip(), 8501),
+            Reached(agent.id()),
+            "the old rules are still followed"
+        );
+    }
+
+    fs::write(&config, CONSUL).unwrap();
+    node.wait_for_status("no error", |status| status.0["config_error"].is_null());
+    eventually(is_valid, true);
+}
+
+#[test]
+fn new_rules_that_rbac_forbids_do_not_stop_the_old_ones_being_followed() {
+    let (lab, config) = (Lab::start(), scratch::file("rules", CONSUL));
+    let (node, user, namespace) = (lab.node(), lab.api().user(), lab.api().namespace());
+    let watching =
+        |resource| json!({"apiGroups": [""], "resources": [resource], "verbs": ["list", "watch"]});
+    user.grant(None, watching("nodes"));
+    user.grant(Some("consul"), watching("pods"));
+    node.launch()
+        .kubeconfig(user.kubeconfig())
+        .args([Path::new("--config"), &config])
+        .start();
+
+    fs::write(
+        &config,
+        format!("rules: [{{name: other, namespace: {namespace}}}]"),
+    )
+    .unwrap();
+    node.wait_for_status("the refusal", |status| {
+        status.0["view"]["errors"].to_string().contains("RBAC")
+    });
+    let agent = node.agent().start();
+    assert_eq!(node.pod().dial(node.ip(), 8501), Reached(agent.id()));
+
+    user.grant(Some(&namespace), watching("pods"));
+    node.wait_for_status("the new rule", |status| {
+        status.frontend(node.ip(), 8501)["rule"] == "other"
+    });
+}
+
+#[test]
+fn of_two_rules_that_claim_a_frontend_the_first_by_name_has_it() {
+    let lab = Lab::start();
+    let [a, b] =
+        ["a", "b"].map(|name| format!("- {{name: {name}, selector: app={name}, ports: [8501]}}\n"));
+    for text in [format!("{a}{b}"), format!("{b}{a}")] {
+        let node = following(&lab, &scratch::file("rules", text));
+        node.agent().labels(&[("app", "b")]).create();
+        let winner = node.agent().labels(&[("app", "a")]).start();
+
+        assert_eq!(node.pod().dial(node.ip(), 8501), Reached(winner.id()));
+        assert_eq!(warnings(&node.status().0), ["rule_conflict"]);
+        assert_says(&node.cli(&["status"]).ok(), &["rules a and b both claim"]);
+    }
+}
+
+#[test]
+fn an_empty_list_of_rules_releases_every_frontend() {
+    let (lab, config) = (Lab::start(), scratch::file("rules", CONSUL));
+    let node = following(&lab, &config);
+    let (pod, on_host) = (node.pod(), node.serve(&[8501]));
+    assert_eq!(pod.dial(node.ip(), 8501), Refused);
+
+    fs::write(&config, "rules: []").unwrap();
+    wait_for_release(&node, node.ip(), 8501);
+    eventually(|| pod.dial(node.ip(), 8501), Reached(on_host.id()));
+}

@@ -1,0 +1,45 @@
+//! What an operator works with: Services, config files, and the commands that explain the node.
+
+mod config;
+mod doctor;
+mod http;
+mod observe;
+mod service;
+mod status;
+mod validate;
+
+use std::net::IpAddr;
+
+use lab::{Node, Status, Value};
+
+/// Waits until the TCP frontend is in `state` (a state or a reason's code), and returns the status.
+#[track_caller]
+fn wait_for_frontend(node: &Node, ip: IpAddr, port: u16, state: &str) -> Status {
+    node.wait_for_status(state, |status| {
+        let frontend = status.frontend(ip, port);
+        frontend["state"] == state || frontend["reason"]["code"] == state
+    })
+}
+
+#[track_caller]
+fn wait_for_release(node: &Node, ip: IpAddr, port: u16) {
+    node.wait_for_status("the frontend to go", |status| {
+        status.frontend(ip, port).is_null()
+    });
+}
+
+/// The codes of the `warnings` of a status or of one of its frontends.
+fn warnings(holder: &Value) -> Vec<&str> {
+    let warnings = holder["warnings"].as_array().unwrap();
+    warnings
+        .iter()
+        .map(|warning| warning["code"].as_str().unwrap())
+        .collect()
+}
+
+#[track_caller]
+fn assert_says(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
+    }
+}
