@@ -53,13 +53,18 @@ impl Process {
     /// Waits for a line that contains every one of `parts`, and returns it.
     #[track_caller]
     pub fn wait_for_log(&self, parts: &[&str]) -> String {
+        self.wait_for_log_after(0, parts)
+    }
+
+    /// Like [`Self::wait_for_log`], but ignores the first `skip` lines.
+    #[track_caller]
+    pub fn wait_for_log_after(&self, skip: usize, parts: &[&str]) -> String {
         wait_for(&format!("a log line with {parts:?}"), || {
-            let log = self.log();
-            let line = log
-                .lines()
-                .find(|line| parts.iter().all(|part| line.contains(part)));
-            line.map(str::to_owned)
-                .ok_or_else(|| "there is none".into())
+            let (running, log) = (self.is_running(), self.log());
+            let matches = |line: &&str| parts.iter().all(|part| line.contains(part));
+            let line = log.lines().skip(skip).find(matches);
+            assert!(running || line.is_some(), "it ended with no {parts:?}");
+            line.map(str::to_owned).ok_or("there is none".into())
         })
     }
 

@@ -86,7 +86,8 @@ impl Shared {
 pub struct Cluster {
     shared: Arc<Shared>,
     node: Watch<Node>,
-    /// Outlasts a deleted Node object, which the kubelet will register again.
+    /// Outlasts a deleted Node object, which the kubelet will register again, at first perhaps
+    /// with no address.
     last_node: Option<Arc<Node>>,
     pods: BTreeMap<Namespace, Watch<Pod>>,
     services: BTreeMap<ServiceName, Watch<Service>>,
@@ -135,7 +136,9 @@ impl Cluster {
 
     /// `None` until every watch that `rules` need has listed.
     pub fn view(&mut self, rules: &[Rule]) -> Option<View> {
-        if let Some(node) = self.node.cache().objects.values().next() {
+        if let Some(node) = self.node.cache().objects.values().next()
+            && (self.last_node.is_none() || !node.addresses.is_empty())
+        {
             self.last_node = Some(Arc::clone(node));
         }
         let mut view = View {
@@ -163,7 +166,7 @@ impl Cluster {
     pub fn check_setup(&self) -> Result<()> {
         for (subject, health) in self.health() {
             if let Some(failure) = &health.failure
-                && failure.kind == FailureKind::Forbidden
+                && health.only_forbidden
                 && health.failures >= REFUSALS_BEFORE_GIVING_UP
             {
                 bail!(subject.explain(failure));

@@ -39,6 +39,9 @@ pub struct Health {
     pub failure: Option<Failure>,
     /// Failures since the last good watch.
     pub failures: u32,
+    /// Whether all of those were 403. After an outage, a 403 is no proof of missing RBAC: an API
+    /// server that is starting denies everything until it has read the roles.
+    pub only_forbidden: bool,
 }
 
 pub struct Cache<T> {
@@ -227,8 +230,7 @@ impl<T: Watched> Watcher<T> {
         }
         *health = Health {
             heard: Some(Uptime::now()),
-            failure: None,
-            failures: 0,
+            ..Health::default()
         };
         self.shared.changed.notify_one();
     }
@@ -237,6 +239,8 @@ impl<T: Watched> Watcher<T> {
     fn record(&mut self, failure: Failure) -> u32 {
         self.shared.count(failure.kind);
         let health = &mut lock(&self.cache).health;
+        health.only_forbidden = failure.kind == FailureKind::Forbidden
+            && (health.failures == 0 || health.only_forbidden);
         health.failures = health.failures.saturating_add(1);
         if health.failures >= FAILURES_BEFORE_RELIST
             || matches!(failure.kind, FailureKind::Gone | FailureKind::Malformed)
@@ -244,7 +248,7 @@ impl<T: Watched> Watcher<T> {
             self.version = None;
         }
         // Missing RBAC at start-up ends the loader, with this same message.
-        let is_fatal = failure.kind == FailureKind::Forbidden && health.heard.is_none();
+        let is_fatal = health.only_forbidden && health.heard.is_none();
         if !is_fatal
             && health
                 .failure

@@ -104,7 +104,9 @@ fn deleted_altered_and_added_entries_are_put_right() {
     );
 
     node.delete_mapping(frontend(8500));
+    wait_for_repairs(&node, "entry", 1);
     node.write_mapping(frontend(8501), wrong);
+    wait_for_repairs(&node, "entry", 2);
     node.write_mapping(frontend(22), wrong);
     wait_for_repairs(&node, "entry", 3);
 

@@ -50,6 +50,7 @@ fn assert_rides_out(fault: Fault, kind: &str) {
 
     load.advance();
     proxy.heal();
+    proxy.cut();
     node.wait_for_backend(&new);
     assert_eq!(load.outcomes(), [Reached(old.id()), Reached(new.id())]);
     assert_in_order(&node, &new);
@@ -253,6 +254,26 @@ fn the_last_plan_stays_while_the_api_server_is_down_also_in_a_new_loader() {
 }
 
 #[test]
+fn a_403_at_the_end_of_an_outage_does_not_end_a_new_loader() {
+    let lab = Lab::start();
+    let (node, proxy) = (lab.node(), FaultProxy::start(&lab));
+    let agent = node.agent().create();
+
+    // An API server that is starting denies everything until it has read the roles.
+    let since = Instant::now();
+    proxy.fail(Fault::Down);
+    let loader = through(&proxy, &node).spawn();
+    proxy.wait_for_requests(since, 2, Request::is_for_pods);
+    proxy.fail(Fault::Status(403));
+    loader.wait_for_log(&["403", "RBAC", "retrying"]);
+    proxy.wait_for_requests(since, 5, Request::is_for_pods);
+
+    proxy.heal();
+    loader.wait_ready();
+    assert_in_order(&node, &agent);
+}
+
+#[test]
 fn a_hundred_replacements_with_the_watch_cut_leave_one_mapping() {
     let lab = Lab::start();
     let (node, proxy) = (lab.node(), FaultProxy::start(&lab));
@@ -284,8 +305,11 @@ fn the_plan_stays_if_the_node_object_is_deleted() {
     let load = Load::start(&node.pod(), node.ip(), 8501);
 
     lab.api().delete(&node.path());
+    // A cloud's controller adds the addresses only after the kubelet has registered again.
+    lab.api()
+        .create("/api/v1/nodes", &json!({"metadata": {"name": node.name()}}));
     let new = node.agent().start();
-    Node::register(lab.api().clone(), (*node).clone());
+    node.set_addresses(node.ips(), &[]);
 
     assert_eq!(load.outcomes(), [Reached(old.id()), Reached(new.id())]);
 }

@@ -48,7 +48,7 @@ fn a_duplicate_port() {
         assert_rejected(
             &node,
             node.launch().args(["--port=8501", again]),
-            &["8501", "twice"],
+            &["8501", "duplicate"],
         );
     }
 }
@@ -202,7 +202,10 @@ fn missing_rights_are_named_and_granting_them_is_enough() {
     user.grant(None, rule("nodes", &both));
     assert_rejected(&node, launch.clone(), &["pods", "consul", "list", "watch"]);
 
-    user.grant(Some("consul"), rule("pods", &both));
+    user.grant(Some("consul"), rule("pods", &["list"]));
+    assert_rejected(&node, launch.clone(), &["pods", "consul", "watch"]);
+
+    user.grant(Some("consul"), rule("pods", &["watch"]));
     launch.start();
     assert_eq!(node.dial(node.ip(), 8501), Reached(agent.id()));
 }

@@ -7,7 +7,12 @@ use std::process::Command;
 use lab::{Process, Signal, scratch, wait_until};
 
 fn start() -> Process {
-    Process::spawn(&mut Command::new(env!("CARGO_BIN_EXE_demo")))
+    // A shell's background job ignores SIGINT, and its children inherit that.
+    let demo = Process::spawn(
+        Command::new("env").args(["--default-signal=INT", env!("CARGO_BIN_EXE_demo")]),
+    );
+    demo.wait_for_log(&["1. With no hostPort"]);
+    demo
 }
 
 /// Waits until the demo's cgroup, and so every process of it, and its mounts are gone.
@@ -56,7 +61,7 @@ fn the_demo_shows_consul_answering_in_a_screenful() {
 #[test]
 fn the_demo_cleans_up_on_ctrl_c() {
     let demo = start();
-    demo.wait_for_log(&["3. "]);
+    demo.wait_for_log(&["-> consul-b"]);
     assert!(
         scratch::footprint(demo.pid())
             .iter()

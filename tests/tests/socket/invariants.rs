@@ -203,6 +203,25 @@ fn a_pod_that_gets_the_old_agents_ip_receives_no_connection() {
 }
 
 #[test]
+fn an_agent_whose_status_names_a_later_pods_ip_is_left_out() {
+    let lab = Lab::start();
+    let node = lab.node().redirecting();
+    let (agent, pod) = (node.agent().start(), node.pod());
+
+    agent.stop();
+    let heir = node
+        .workload()
+        .namespace("consul")
+        .ip(agent.ip())
+        .ports(&[8501])
+        .create();
+    node.wait_for_no_backend();
+
+    assert_eq!(pod.dial(node.ip(), 8501), Refused);
+    assert_eq!(heir.server().connections(), 0);
+}
+
+#[test]
 fn no_caller_meets_a_half_written_change() {
     let lab = Lab::start();
     let node = lab.node().redirecting_with(&["--port=8501:https"]);
