@@ -34,7 +34,8 @@ eligibleNodes: []
 
 # When false, containers get only `capabilities`. The init container of mountBpffs is always privileged.
 privileged: true
-capabilities: [BPF, NET_ADMIN, PERFMON, SYS_ADMIN]
+# Add SYS_ADMIN for the loader to recognise a CNI's tcx programs that the packet path cannot work beside.
+capabilities: [BPF, NET_ADMIN, PERFMON]
 
 # Mount bpffs at the node's /sys/fs/bpf unless it is there.
 mountBpffs: true

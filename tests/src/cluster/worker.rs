@@ -9,7 +9,9 @@ use std::process::Command;
 use ipnet::IpNet;
 
 use super::config;
-use crate::{Cgroup, Family, Host, Machine, Network, Process, Shape, finish, tools, wait_for};
+use crate::{
+    Cgroup, Family, Host, Machine, Network, Process, Shape, finish, scratch, tools, wait_for,
+};
 
 /// Its `/sys/fs/bpf` starts out with nothing mounted on it.
 pub struct Worker {
@@ -28,8 +30,9 @@ impl Worker {
         let root = machine.root_cgroup();
         let mut unshare = machine.with_cgroup(root.clone()).command("unshare");
         unshare.args(["--mount", "--uts", "--ipc", "--cgroup", "--pid"]);
-        unshare.args(["--mount-proc", "--kill-child", "bash", "-euc"]);
-        let init = Process::spawn(unshare.args([include_str!("boot.sh"), "boot", machine.name()]));
+        unshare.args(["--mount-proc", "--kill-child", "bash", "-eu"]);
+        let script = scratch::file("boot", include_str!("boot.sh"));
+        let init = Process::spawn(unshare.arg(script).arg(machine.name()));
         wait_for("the node to boot", || {
             assert!(init.is_running(), "the node did not boot");
             let log = init.log();

@@ -31,7 +31,7 @@ pub(super) fn build(modules: &Path, authority: &Authority) -> PathBuf {
     symlink("busybox", root.0.join("bin/sh")).unwrap();
     root.program("usr/bin/scenarios", &env::current_exe().unwrap());
     root.program("usr/bin/consul-redirect", &tools::product());
-    for tool in ["ip", "bpftool"] {
+    for tool in ["ip", "bpftool", "setpriv"] {
         root.program(&format!("usr/bin/{tool}"), &tools::find(tool));
     }
     let mut added = Vec::new();

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use lab::cluster::Worker;
 use lab::{SOCKET_PROGRAMS, json};
+use rustix::thread::CapabilitySet;
 
 use crate::callers::Answer::{Agent, Refused};
 use crate::callers::Callers;
@@ -47,8 +48,9 @@ fn an_unprivileged_release_copes_with_bare_unselected_and_unreachable_nodes() {
 
 fn both_paths_work_on_capabilities(site: &Site, callers: &Callers) {
     let [a, b] = &site.nodes;
-    let container = &site.loader(b)["spec"]["containers"][0];
-    assert_eq!(container["securityContext"]["privileged"], false);
+    let held = b.sh("grep CapEff /proc/$(busybox pidof consul-redirect)/status");
+    let expected = CapabilitySet::BPF | CapabilitySet::NET_ADMIN | CapabilitySet::PERFMON;
+    assert_eq!(held, format!("CapEff:\t{:016x}\n", expected.bits()));
 
     // New loaders take over the pins of the old, and repair them.
     site.kubectl(&format!("rollout restart daemonset {RELEASE} -n {RELEASE}"))

@@ -1,10 +1,6 @@
 //! The core scenarios of both paths: on this machine's kernel, and again on older ones in qemu.
 
-mod core {
-    mod loader;
-    mod packet;
-    mod socket;
-}
+mod core;
 
 /// The packet path falls back to clsact here.
 #[test]

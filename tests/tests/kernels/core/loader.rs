@@ -5,18 +5,18 @@ use std::fs;
 use lab::vm::PortableLab;
 use lab::{Load, Node, Reached, Refused, SOCKET_PROGRAMS, Shape, eventually};
 
+use super::start;
+
 const BOTH_PATHS: [&str; 2] = ["--port=8501", "--port=8501/udp"];
+/// What the chart grants with `privileged: false`.
+const CAPABILITIES_ONLY: [&str; 2] = ["setpriv", "--bounding-set=-all,+bpf,+net_admin,+perfmon"];
 
 #[test]
 fn every_program_loads_and_logs_at_debug_level() {
     let lab = PortableLab::start();
     let node = lab.node(Shape::Routed);
     let (agent, pod) = (node.agent().create(), node.pod());
-    let loader = node
-        .launch()
-        .args(BOTH_PATHS)
-        .args(["--log-level=debug"])
-        .start();
+    let loader = start(&node.launch().args(BOTH_PATHS).args(["--log-level=debug"]));
     assert_attached(&node);
 
     let before = loader.log().len();
@@ -36,15 +36,19 @@ fn redirects_outlive_a_loader_and_an_upgrade_until_uninstall() {
     let node = lab.node(Shape::Bridged);
     let (agent, pod, outside) = (node.agent().create(), node.pod(), lab.outside());
     let allowed = format!("--allow-from={}", lab.outside_ranges()[0]);
-    let launch = node.launch().args(BOTH_PATHS).args([allowed]);
-    let loader = launch.start();
+    let launch = node
+        .launch()
+        .args(BOTH_PATHS)
+        .args([allowed])
+        .under(&CAPABILITIES_ONLY);
+    let loader = start(&launch);
     let (programs, hooks) = (node.cgroup_programs(), hook_count(&node));
     eventually(|| pod.dial_udp(node.ip(), 8501), Reached(agent.id()));
     let open = outside.connect(node.ip(), 8501).unwrap();
 
     loader.kill();
     let loads = [&pod, &outside].map(|caller| Load::start(caller, node.ip(), 8501));
-    let upgraded = launch.binary(lab::variant()).start();
+    let upgraded = start(&launch.binary(lab::variant()));
     for load in loads {
         assert_eq!(load.outcomes(), [Reached(agent.id())]);
     }

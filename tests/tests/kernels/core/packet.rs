@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 use lab::vm::PortableLab;
 use lab::{Host, Node, Pod, Reached, Refused, Shape, ask, eventually};
 
+use super::start;
+
 const PORT: u16 = 8301;
 
 #[test]
@@ -27,7 +29,7 @@ fn scenarios(shape: Shape) {
         .iter()
         .map(|ip| format!("--allow-from={}", ipnet::IpNet::from(*ip)));
     let flags = ["--port=8301", "--port=8301/udp", "--datapath=packet"];
-    node.launch().args(flags).args(ranges).start();
+    start(&node.launch().args(flags).args(ranges));
     let callers: [&Host; 3] = [&pod, &node, &allowed];
 
     with_no_agent_tcp_is_refused(&node, &callers);
