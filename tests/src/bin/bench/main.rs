@@ -28,9 +28,9 @@ struct Options {
     /// Run only these parts
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     only: Vec<Part>,
-    /// Rounds of the datapath part on each shape of node
-    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
-    rounds: Option<u16>,
+    /// Seconds for the datapath part's rounds on each shape of node [default: 45]
+    #[arg(long)]
+    seconds: Option<u64>,
     /// Do very little of everything: shows that the benchmark runs, and nothing about speed
     #[arg(long)]
     quick: bool,
@@ -65,7 +65,7 @@ enum Part {
 
 /// How much of each thing a run does.
 struct Scale {
-    rounds: usize,
+    datapath: Duration,
     replacements: usize,
     starts: usize,
     pods: usize,
@@ -76,9 +76,9 @@ struct Scale {
 
 impl Scale {
     const FULL: Self = Self {
-        rounds: 40,
-        replacements: 100,
-        starts: 10,
+        datapath: Duration::from_secs(45),
+        replacements: 64,
+        starts: 3,
         pods: 250,
         changes: 10_000,
         // Long enough for each watch to be renewed.
@@ -86,7 +86,7 @@ impl Scale {
         clusters: [50, 5_000],
     };
     const QUICK: Self = Self {
-        rounds: 1,
+        datapath: Duration::ZERO,
         replacements: 2,
         starts: 1,
         pods: 8,
@@ -107,8 +107,8 @@ impl Options {
         } else {
             Scale::FULL
         };
-        let rounds = self.rounds.map_or(scale.rounds, usize::from);
-        Scale { rounds, ..scale }
+        let datapath = self.seconds.map_or(scale.datapath, Duration::from_secs);
+        Scale { datapath, ..scale }
     }
 
     fn run<T>(&self, part: Part, measure: impl FnOnce() -> T) -> Option<T> {

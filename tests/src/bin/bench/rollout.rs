@@ -45,26 +45,26 @@ fn received(nodes: usize) -> (usize, usize) {
     let (node, proxy) = (lab.node(), FaultProxy::start(&lab));
     // The other nodes are API objects only, with addresses from the range for benchmarks.
     let other = |number: usize| format!("{}-peer-{number}", node.name());
-    let start_agent = |writer: &Writer, number: usize, generation: u32| {
-        let name = format!("{}-agent-{generation}", other(number));
+    let create_agent = |writer: &Writer, number, age: &str| {
+        let name = format!("{}-{age}", other(number));
         writer.create(PODS, &objects::pod(&name, &other(number), "client"));
-        let ip = Ipv4Addr::new(198, 18, 0, 0).to_bits() + (generation << 16) + number as u32;
-        writer.start_pod(&name, Ipv4Addr::from_bits(ip).into());
+        name
     };
     Writer::each(lab.api(), nodes - 1, |writer, number| {
         writer.create(
             "/api/v1/nodes",
             &json!({"metadata": {"name": other(number)}}),
         );
-        start_agent(writer, number, 0);
+        create_agent(writer, number, "old");
     });
     node.launch().kubeconfig(proxy.kubeconfig()).start();
     let old = node.agent().start();
     let before = proxy.relayed().len();
 
     Writer::each(lab.api(), nodes - 1, |writer, number| {
-        writer.delete_pod(&format!("{}-agent-0", other(number)));
-        start_agent(writer, number, 1);
+        writer.delete_pod(&format!("{}-old", other(number)));
+        let ip = Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 1).to_bits() + number as u32);
+        writer.start_pod(&create_agent(writer, number, "new"), ip.into());
     });
     // A watch is in order, so when this node's turn has been applied, all else has arrived.
     old.delete();

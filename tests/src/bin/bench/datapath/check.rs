@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use lab::{Reached, Refused, ask};
+use lab::{Reached, Refused, Shape, ask};
 
 use super::{Route, Site};
 use crate::kubernetes::{AGENT_PORT, NODE_PORT};
@@ -33,7 +33,9 @@ pub fn mechanism(site: &Site, route: Route) {
     let connection = caller.connect(dialled.ip(), dialled.port()).unwrap();
     let source = connection.stream.local_addr().unwrap();
     assert_eq!(connection.greeting.id, server.id(), "{route:?}");
-    assert_eq!(connection.greeting.peer, source, "{route:?} masquerades");
+    // portmap masquerades callers from the agent's own subnet.
+    let masqueraded = route == Route::HostPort && node.shape() == Shape::Bridged;
+    assert_eq!(connection.greeting.peer != source, masqueraded, "{route:?}");
     let socket = caller.sh(&format!("ss -Htn src {source}"));
     assert!(
         socket.contains(&in_socket.to_string()),
@@ -46,7 +48,7 @@ pub fn mechanism(site: &Site, route: Route) {
         let (greeting, from) = ask(&socket, dialled, b"hello").unwrap();
         assert_eq!((greeting.id, from), (server.id(), dialled), "{route:?}");
         assert!(
-            tracked("udp", greeting.peer),
+            tracked("udp", socket.local_addr().unwrap()),
             "{route:?} translates UDP elsewhere"
         );
     }

@@ -185,7 +185,11 @@ pub(super) fn report(shapes: &[Costs], report: &mut Report) {
     for (kind, workloads) in kinds {
         for costs in shapes {
             let table = costs.table(workloads, report);
-            report.table(&format!("CPU for {kind}, {} node", costs.shape()), table);
+            let (shape, rounds) = (costs.shape(), costs.readings[&(Direct, Connection)].len());
+            report.table(
+                &format!("CPU for {kind}, {shape} node, {rounds} rounds"),
+                table,
+            );
         }
     }
 }

@@ -9,6 +9,8 @@ mod route;
 mod traffic;
 mod turn;
 
+use std::time::{Duration, Instant};
+
 use lab::{Family, Lab, Node, Pod, Shape};
 
 pub use self::costs::Costs;
@@ -18,6 +20,9 @@ pub use self::traffic::Workload;
 use self::turn::Yardstick;
 use crate::Scale;
 use crate::report::Report;
+
+/// Rounds from one check of the mechanisms to the next.
+const CHECK_EVERY: usize = 10;
 
 /// A node with an agent and a pod that calls it.
 #[derive(Clone)]
@@ -51,12 +56,12 @@ impl Site {
 }
 
 pub fn measure(scale: &Scale, report: &mut Report) -> Vec<Costs> {
-    let costs = Shape::ALL.map(|shape| measure_on(shape, scale.rounds));
+    let costs = Shape::ALL.map(|shape| measure_on(shape, scale.datapath));
     costs::report(&costs, report);
     costs.into()
 }
 
-fn measure_on(shape: Shape, rounds: usize) -> Costs {
+fn measure_on(shape: Shape, length: Duration) -> Costs {
     let lab = Lab::start();
     let (site, twin) = (Site::new(&lab, shape), Site::new(&lab, shape));
     let switch = Switch::prepare(&site);
@@ -64,11 +69,12 @@ fn measure_on(shape: Shape, rounds: usize) -> Costs {
 
     let mut costs = Costs::new(shape);
     let mut routes = Route::ALL;
-    for round in 0..rounds {
+    let start = Instant::now();
+    for round in (0..).take_while(|round| *round == 0 || start.elapsed() < length) {
         fastrand::shuffle(&mut routes);
         for route in routes {
             switch.with(route, || {
-                if round == 0 || round == rounds - 1 {
+                if round % CHECK_EVERY == 0 {
                     check::mechanism(&site, route);
                 }
                 costs.add(route, turn::take(&site, route, &yardstick));

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use lab::{Launch, finish, json, scratch};
+use lab::{Launch, Shape, finish, json, scratch};
 
 use super::Site;
 use super::firewall::Firewall;
@@ -151,6 +151,10 @@ fn portmap(Site { node, agent, .. }: &Site) {
     let mappings = ["tcp", "udp"].map(
         |protocol| json!({"hostPort": AGENT_PORT, "containerPort": AGENT_PORT, "protocol": protocol}),
     );
+    let prefix = match node.shape() {
+        Shape::Bridged => node.pod_ranges()[0].prefix_len(),
+        Shape::Routed => 32,
+    };
     let config = json!({
         "cniVersion": "1.0.0",
         "name": "lab",
@@ -159,7 +163,7 @@ fn portmap(Site { node, agent, .. }: &Site) {
         "prevResult": {
             "cniVersion": "1.0.0",
             "interfaces": [{"name": "eth0", "sandbox": agent.netns_path()}],
-            "ips": [{"interface": 0, "address": format!("{}/24", agent.ip())}],
+            "ips": [{"interface": 0, "address": format!("{}/{prefix}", agent.ip())}],
         },
     });
     let mut command = node.command("portmap");

@@ -68,11 +68,12 @@ impl Workload {
         self != Self::UdpRoundTrip || route.serves_udp()
     }
 
-    /// Operations in a batch: about a quarter of a millisecond, well within one time slice.
+    /// Operations in a batch: some tenths of a millisecond, well within one time slice.
     fn batch(self) -> u32 {
         match self {
-            Self::Connection | Self::UnrelatedConnection | Self::Bulk => 16,
-            _ => 48,
+            Self::Connection | Self::UnrelatedConnection => 6,
+            Self::Bulk => 10,
+            _ => 20,
         }
     }
 }

@@ -15,7 +15,7 @@ use super::{Route, Site, Workload};
 use crate::stats::Samples;
 
 const WARM_UP: usize = 3;
-const BATCHES: usize = 15;
+const BATCHES: usize = 21;
 
 /// What a turn found for one workload.
 pub struct Reading {

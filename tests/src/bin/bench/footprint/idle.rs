@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use lab::{Loader, json};
 
-use super::{CrowdedNode, Setup};
+use super::{CrowdedNode, Setup, cpu_seconds};
 use crate::Scale;
 use crate::report::Report;
 
@@ -50,20 +50,4 @@ impl<'a> Idle<'a> {
             self.node.remove(*setup, loader);
         }
     }
-}
-
-/// Of all its threads, those that have ended too, and finer than the ticks in `/proc`.
-fn cpu_seconds(loader: &Loader) -> f64 {
-    let mut clock = 0;
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: each call writes only to the variable that it is given.
-    let failed = unsafe {
-        libc::clock_getcpuclockid(loader.pid().cast_signed(), &mut clock) != 0
-            || libc::clock_gettime(clock, &mut time) != 0
-    };
-    assert!(!failed, "cannot read the loader's CPU clock");
-    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }

@@ -86,7 +86,7 @@ impl CrowdedNode {
     }
 
     fn pin_dir(&self, setup: Setup) -> PathBuf {
-        self.node.pin_dir().with_extension(setup.port().to_string())
+        self.node.pin_dir().join(setup.port().to_string())
     }
 
     /// Runs `status` or `uninstall` for a setup, and returns what it printed.
@@ -99,4 +99,20 @@ impl CrowdedNode {
         loader.terminate();
         self.cli(setup, &["uninstall"]);
     }
+}
+
+/// Of all its threads, those that have ended too, and finer than the ticks in `/proc`.
+fn cpu_seconds(loader: &Loader) -> f64 {
+    let mut clock = 0;
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: each call writes only to the variable that it is given.
+    let failed = unsafe {
+        libc::clock_getcpuclockid(loader.pid().cast_signed(), &mut clock) != 0
+            || libc::clock_gettime(clock, &mut time) != 0
+    };
+    assert!(!failed, "cannot read the loader's CPU clock");
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use lab::{Loader, PATIENCE};
 
-use super::{CrowdedNode, Setup};
+use super::{CrowdedNode, Setup, cpu_seconds};
 use crate::Scale;
 use crate::report::{Report, Table};
 use crate::stats::Samples;
 
 pub fn start(node: &CrowdedNode, scale: &Scale, report: &mut Report) {
-    let mut table = Table::new(&["Loader", "Start", "Median", "Quartiles", "Slowest"]);
+    let mut table = Table::new(&["Loader", "Start", "Median", "Range", "CPU, median"]);
     for setup in Setup::ALL {
         let twice = |_| {
             let (first, fresh) = time(node, setup);
@@ -24,16 +24,17 @@ pub fn start(node: &CrowdedNode, scale: &Scale, report: &mut Report) {
         };
         let times: Vec<_> = (0..scale.starts).map(twice).collect();
         let [first, restart] = [(0, "first"), (1, "restart")].map(|(index, kind)| {
-            let times: Samples = times.iter().map(|pair| pair[index]).collect();
-            let [low, high] = times.quartiles();
+            let [times, cpu] =
+                [0, 1].map(|clock| Samples::from_iter(times.iter().map(|pair| pair[index][clock])));
             table.row([
                 setup.name().into(),
                 kind.into(),
                 format!("{:.0} ms", times.median()),
-                format!("{low:.0}–{high:.0} ms"),
-                format!("{:.0} ms", times.max()),
+                format!("{:.0}–{:.0} ms", times.percentile(0), times.max()),
+                format!("{:.0} ms", cpu.median()),
             ]);
             *report.figure(&["start_ms", setup.name(), kind]) = times.json();
+            *report.figure(&["start_cpu_ms", setup.name(), kind]) = cpu.json();
             times.median()
         });
         report.target(
@@ -49,8 +50,8 @@ pub fn start(node: &CrowdedNode, scale: &Scale, report: &mut Report) {
     );
 }
 
-/// Starts a loader, and counts the milliseconds until it is ready.
-fn time(node: &CrowdedNode, setup: Setup) -> (Loader, f64) {
+/// Starts a loader, and counts the milliseconds until it is ready: of the clock, and of CPU.
+fn time(node: &CrowdedNode, setup: Setup) -> (Loader, [f64; 2]) {
     let launch = node.launch(setup);
     node.node.run(|| {
         // This returns at the `exec`. Before that, the lab moves the process to its cgroup.
@@ -64,7 +65,8 @@ fn time(node: &CrowdedNode, setup: Setup) -> (Loader, f64) {
             );
             sleep(Duration::from_millis(1));
         }
-        (loader, start.elapsed().as_secs_f64() * 1e3)
+        let seconds = [start.elapsed().as_secs_f64(), cpu_seconds(&loader)];
+        (loader, seconds.map(|seconds| seconds * 1e3))
     })
 }
 

@@ -1,0 +1,69 @@
+//! That `cargo xtask bench` runs. What it measures is not judged here.
+
+use std::fs;
+use std::process::Command;
+
+use lab::{Value, finish, scratch};
+
+fn bench() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_bench"))
+}
+
+#[test]
+fn a_quick_run_gives_every_figure_in_every_form() {
+    let [json, chart] = ["json", "chart"].map(scratch::path);
+    let page = scratch::file("page", "Method\n<!-- bench:start --><!-- bench:end -->\n");
+    let mut command = bench();
+    command.arg("--quick").arg("--json").arg(&json);
+    command.arg("--chart").arg(&chart);
+    // It has deadlines of its own, and may need longer than `finish` allows.
+    let output = command.arg("--markdown").arg(&page).output().unwrap();
+    let [printed, log] =
+        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+    assert!(output.status.success(), "{log}");
+
+    let [json, chart, page] = [json, chart, page].map(|path| fs::read_to_string(path).unwrap());
+    let json: Value = json.parse().unwrap();
+    for figure in [
+        "/datapath/bridged/socket/connection/microseconds/median",
+        "/datapath/routed/packet/udp_round_trip/ratio_to_direct/median",
+        "/convergence/kube-proxy, iptables, default/ms_from_request/p99",
+        "/convergence/consul-redirect/ms_from_request/p99",
+        "/start_ms/default rule/first/median",
+        "/memory_bytes/default rule/end",
+        "/memory_bytes/default rule/kernel_maps",
+        "/idle/default rule/seconds",
+        "/api_bytes/20/objects",
+        "/image/bytes",
+    ] {
+        let value = json["figures"].pointer(figure).and_then(Value::as_f64);
+        assert!(value > Some(0.0), "{figure} is {value:?}");
+    }
+    for target in json["targets"].as_array().unwrap() {
+        let measure = target["measure"].as_str().unwrap();
+        let row = printed.lines().find(|row| row.contains(measure)).unwrap();
+        assert_eq!(row.contains("MISSED"), target["met"] == false, "{row}");
+    }
+    assert!(page.starts_with("Method\n") && page.contains(&printed));
+    assert!(chart.starts_with("<svg") && chart.contains("hostPort, portmap"));
+}
+
+#[test]
+fn only_the_named_part_runs() {
+    let printed = finish(bench().args(["--only", "image"])).ok();
+    assert!(
+        printed.contains("Image") && !printed.contains("CPU"),
+        "{printed}"
+    );
+}
+
+#[test]
+fn a_file_that_cannot_be_written_is_reported_before_anything_is_measured() {
+    let run = finish(
+        bench()
+            .arg("--json")
+            .arg(scratch::path("missing").join("bench.json")),
+    );
+    assert!(!run.stderr.contains("measuring"), "{}", run.stderr);
+    assert!(run.error().contains("cannot write"));
+}
