@@ -12,7 +12,9 @@ use lab::{Value, json, scratch, wait_until};
 use crate::site::Site;
 
 /// Prints one line: the list of members, which in development mode is the agent alone, or an error.
-const CALL: &str = r#"set -f; call() { echo $(wget -qO- "http://$1/v1/agent/members" 2>&1); }"#;
+/// A call that meets an agent's network as it is torn down gets no answer, and times out.
+const CALL: &str =
+    r#"set -f; call() { echo $(timeout 5 wget -qO- "http://$1/v1/agent/members" 2>&1); }"#;
 
 /// How a call ended.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
