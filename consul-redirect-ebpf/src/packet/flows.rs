@@ -153,7 +153,6 @@ fn record(
 /// It does not take it from an established connection.
 #[inline(never)]
 pub fn yield_to_direct_call(packet: &Packet, ifindex: u32) {
-    // A packet that we translated on one interface looks like a direct call on the next.
     if by_backend(&packet.source, &packet.destination)
         .is_some_and(|flow| flow.arrival == ifindex && !flow.phase.is_established())
     {

@@ -94,6 +94,9 @@ fn handle(skb: Skb, direction: Direction) -> Option<Verdict> {
         Direction::In => translate::arriving(skb, interface, &packet, &mut rewrite)?,
         Direction::Out => translate::leaving(skb, interface, &packet, &mut rewrite)?,
     }
+    // We may meet it again: on a second uplink, or while both tcx and clsact are attached. It would
+    // then look like a direct call, or like a bystander's datagram.
+    skb.mark_translated();
     if packet.piece == Piece::First {
         fragments::remember(skb, &packet, direction, &mut rewrite);
     }

@@ -31,7 +31,7 @@ pub fn arriving(
         }
     } else if let Some(target) = target.filter(|target| target.flags.contains(Flags::PACKETS)) {
         return call(skb, interface, packet, target, rewrite);
-    } else {
+    } else if !skb.is_marked_translated() {
         flows::yield_to_direct_call(packet, skb.ifindex());
     }
     if interface.role == Role::OUTSIDE {
@@ -47,23 +47,18 @@ pub fn leaving(
     packet: &Packet,
     rewrite: &mut Rewrite,
 ) -> Option<()> {
-    let is_datagram_for_outside = !packet.is_tcp() && interface.role == Role::OUTSIDE;
     if let Some(flow) = flows::by_backend(&packet.destination, &packet.source) {
         copy(&mut rewrite.source, &flow.frontend);
         if flows::track_agent(flow, packet, &packet.destination) {
-            // If it passes another uplink next, it must not be taken for a bystander's there.
-            if is_datagram_for_outside {
-                skb.mark_translated();
-            }
             return Some(());
         }
     }
-    if is_datagram_for_outside {
-        if !skb.is_marked_translated() {
+    if !packet.is_tcp() && !skb.is_marked_translated() {
+        if interface.role == Role::OUTSIDE {
             admission::note_bystander(packet);
+        } else if skb.is_from_node() {
+            flows::yield_to_direct_call(packet, LOOPBACK_INDEX);
         }
-    } else if !packet.is_tcp() && skb.is_from_node() {
-        flows::yield_to_direct_call(packet, LOOPBACK_INDEX);
     }
     None
 }

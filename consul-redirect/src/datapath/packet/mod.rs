@@ -327,8 +327,9 @@ impl PacketPath {
         let qdiscs = clsact::qdiscs(&mut self.netlink).context("cannot list qdiscs")?;
         self.incompatible
             .retain(|ifindex, _| hooked.contains(ifindex) && self.surveyed.contains(ifindex));
+        let search = foreign::Search::default();
         for &ifindex in hooked.difference(&self.surveyed) {
-            let found = foreign::find(
+            let found = search.find(
                 &mut self.netlink,
                 ifindex,
                 &self.devices[&ifindex].name,
