@@ -1,0 +1,171 @@
+//! The flow table under pressure: floods, and callers that use one source port twice.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use lab::{Connection, eventually};
+use socket2::SockRef;
+
+use crate::call::Call;
+use crate::kernel::{capacity, entries};
+use crate::raw::{self, Kind};
+use crate::site::{GOSSIP, STATS, STATS_TARGET, Site, on_every_site};
+
+/// Below the ephemeral range, so that no other socket has it.
+const SOURCE_PORT: u16 = 2000;
+
+#[track_caller]
+fn connect_from_the_port(call: &Call) -> Connection {
+    call.expect(call.connect_with(call.tcp_socket(SOURCE_PORT)))
+}
+
+/// Closes with a reset, which frees the port at both ends.
+fn abort(connection: Connection) {
+    SockRef::from(&connection.stream)
+        .set_linger(Some(Duration::ZERO))
+        .unwrap();
+}
+
+/// Starts a loader with two frontends for the agent's [`STATS_TARGET`]: [`STATS`], and the result.
+fn serve_at_two_frontends(site: &Site) -> u16 {
+    site.launch()
+        .args(["--port=8126:9125", "--port=8126:9125/udp"])
+        .start();
+    8126
+}
+
+#[test]
+fn an_idle_connection_survives_more_new_flows_than_the_table_holds() {
+    on_every_site(|site| {
+        // Nothing listens on the flooded port, which spares the stand-in the work.
+        site.agent().ports(&[STATS_TARGET]).create();
+        site.launch().start();
+        let idle: Vec<_> = site
+            .forwarded_calls(STATS)
+            .iter()
+            .map(Call::connect)
+            .collect();
+        let capacity = capacity(&site.node, "flows");
+
+        let calls = site.calls_from(&site.pod, GOSSIP);
+        let ports = (10_000..).take(capacity / 3);
+        for call in &calls {
+            let socket = raw::Socket::open(&site.pod, call.to.ip());
+            for from in ports.clone().map(|port| SocketAddr::new(call.from(), port)) {
+                socket.send(Kind::Syn, from, call.to);
+                socket.send(Kind::Datagram, from, call.to);
+            }
+        }
+
+        let opened = site.count("tcp", "redirected") + site.count("udp", "redirected");
+        assert!(opened > capacity as u64, "only {opened} flows");
+        idle.iter()
+            .for_each(|connection| connection.echo(100).unwrap());
+        assert_eq!(entries(&site.node, "connections"), 2 * idle.len());
+    });
+}
+
+#[test]
+fn a_connection_survives_other_calls_from_its_source_port() {
+    on_every_site(|site| {
+        let agent = site.agent().create();
+        let second_frontend = serve_at_two_frontends(site);
+
+        for call in site.forwarded_calls(STATS) {
+            let direct = call.towards(&agent, STATS_TARGET);
+            direct.assert_reaches(agent.id());
+            let connection = connect_from_the_port(&call);
+
+            direct.send_syn(SOURCE_PORT);
+            call.expect(connection.echo(100));
+
+            let second = call.towards(&site.node, second_frontend);
+            let error = second
+                .connect_with(second.tcp_socket(SOURCE_PORT))
+                .unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::ConnectionRefused, "{second}");
+            call.expect(connection.echo(100));
+        }
+        assert_eq!(site.count("tcp", "collision"), 4);
+    });
+}
+
+#[test]
+fn a_direct_connection_survives_a_redirected_call_from_its_source_port() {
+    on_every_site(|site| {
+        let agent = site.serve();
+
+        for call in site.forwarded_calls(STATS) {
+            call.assert_reaches(agent.id());
+            let connection = connect_from_the_port(&call.towards(&agent, STATS_TARGET));
+
+            call.send_syn(SOURCE_PORT);
+
+            call.expect(connection.echo(100));
+            call.expect(connection.echo(100));
+        }
+    });
+}
+
+#[test]
+fn a_source_port_serves_each_destination_in_turn() {
+    on_every_site(|site| {
+        let agent = site.agent().create();
+        let second_frontend = serve_at_two_frontends(site);
+
+        for call in site.calls(STATS) {
+            let (direct, second) = (
+                call.towards(&agent, STATS_TARGET),
+                call.towards(&site.node, second_frontend),
+            );
+            let sender = call.unconnected();
+            for next in [
+                &call, &call, &direct, &call, &second, &direct, &second, &call,
+            ] {
+                assert_eq!(sender.ask_at(next.to, 5).id, agent.id());
+                let connection = connect_from_the_port(next);
+                next.expect(connection.echo(100));
+                abort(connection);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_caller_that_lost_its_state_connects_again_from_the_same_port() {
+    on_every_site(|site| {
+        site.serve();
+
+        for call in site.forwarded_calls(STATS) {
+            let connection = connect_from_the_port(&call);
+            call.expect(connection.echo(100));
+            // As if it had crashed: neither the agent nor the node hears of the end.
+            call.caller.sh("nft 'table inet mute { chain output { type filter hook output priority 0; tcp flags rst drop; }; }'");
+            abort(connection);
+            call.caller.sh("nft delete table inet mute");
+
+            call.expect(connect_from_the_port(&call).echo(100));
+        }
+    });
+}
+
+#[test]
+fn connections_that_end_leave_the_protected_table() {
+    on_every_site(|site| {
+        let agent = site.serve();
+        let calls = [site.forwarded_calls(STATS), site.calls_from(&agent, STATS)].concat();
+        let open = || calls.iter().map(Call::connect).collect::<Vec<_>>();
+        let (closed, aborted, closed_by_agent) = (open(), open(), open());
+        let held = || entries(&site.node, "connections") / (2 * calls.len());
+        assert_eq!(held(), 3);
+
+        drop(closed);
+        eventually(held, 2);
+        aborted.into_iter().for_each(abort);
+        eventually(held, 1);
+        agent.server().stop();
+        drop(closed_by_agent);
+        eventually(|| entries(&site.node, "connections"), 0);
+    });
+}

@@ -1,0 +1,184 @@
+//! The kinds of interface by which callers arrive, and the role that each is given.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use lab::{Cgroup, Host, Node, Reached, Refused, eventually};
+
+use crate::admission::assert_kept_out;
+use crate::site::{GOSSIP, STATS, Site, allow, local_rule, on_every_site};
+use crate::tun::Tunnel;
+
+fn role(site: &Site, interface: &str) -> Option<String> {
+    let status = site.node.status();
+    let found = status["interfaces"]
+        .as_array()?
+        .iter()
+        .find(|entry| entry["name"] == interface);
+    Some(found?["role"].as_str()?.into())
+}
+
+/// Routes `node`'s traffic for `peer`'s pods through VXLAN, as flannel does. Traffic from its pods
+/// to `peer` itself goes that way too, with no masquerading, as it does with some other CNIs.
+fn overlay(node: &Node, member: u8, peer: &Node) {
+    let mut lines = format!(
+        "link add overlay mtu 1450 up type vxlan id 1 dstport 4789 local {} remote {}\n",
+        node.ip(),
+        peer.ip()
+    );
+    let link = |member| {
+        [
+            format!("192.168.0.{member}"),
+            format!("fd00:aaaa::{member}"),
+        ]
+    };
+    let (own, far) = (link(member), link(3 - member));
+    for (family, prefix) in [24, 64].into_iter().enumerate() {
+        let (own, far) = (&own[family], &far[family]);
+        lines += &format!(
+            "address add {own}/{prefix} dev overlay
+             route replace {} via {far}
+             route add {} via {far} table 100\n",
+            peer.pod_ranges()[family],
+            peer.ips()[family],
+        );
+    }
+    node.ip_batch(&lines);
+    let [v4, v6] = node.pod_ranges()[..] else {
+        panic!("a dual-stack node")
+    };
+    node.sh(&format!(
+        "ip rule add from {v4} table 100
+         ip -6 rule add from {v6} table 100
+         nft insert rule inet strict postrouting oifname overlay accept"
+    ));
+}
+
+#[test]
+fn a_pod_behind_a_vxlan_overlay_is_outside_until_its_range_is_allowed() {
+    on_every_site(|site| {
+        let (agent, other) = (site.agent().create(), site.second_node());
+        let calls = site.calls_from(&other.sandbox(), STATS);
+        let loader = site.launch().start();
+        overlay(&site.node, 1, &other);
+        overlay(&other, 2, &site.node);
+        eventually(|| role(site, "overlay"), Some("outside".into()));
+
+        assert_kept_out(&calls);
+        assert_eq!(
+            (site.count("tcp", "denied"), site.count("udp", "denied")),
+            (2, 2)
+        );
+
+        loader.terminate();
+        site.launch().args(allow(other.pod_ranges())).start();
+        for call in calls {
+            let connection = call.connect();
+            assert_eq!(
+                (connection.greeting.id, connection.greeting.peer.ip()),
+                (agent.id(), call.from())
+            );
+            call.expect(connection.echo(1 << 20));
+            assert_eq!(call.connected().ask(1000).peer.ip(), call.from());
+        }
+    });
+}
+
+#[test]
+fn an_interface_with_no_ethernet_header_is_served() {
+    on_every_site(|site| {
+        let ips = ["192.168.1.2", "fd00:bbbb::2"].map(|ip| ip.parse::<IpAddr>().unwrap());
+        let far = Host::new(Cgroup::threaded("far"), ips.to_vec());
+        site.launch().args(allow(ips.map(IpNet::from))).start();
+        let _tunnel = Tunnel::between(&site.node, &far);
+        eventually(|| role(site, "tun0"), Some("outside".into()));
+        let calls = site.calls_from(&far, STATS);
+
+        let _listener = site.node.serve(&[STATS]);
+        calls
+            .iter()
+            .for_each(|call| assert_eq!(call.dial(), Refused, "{call}"));
+
+        let agent = site.agent().start();
+        for call in &calls {
+            call.assert_reaches(agent.id());
+            call.expect(call.connect().echo(200_000));
+            assert_eq!(call.connected().ask(8192).peer.ip(), call.from());
+        }
+    });
+}
+
+#[test]
+fn flags_override_the_role_that_is_found_for_an_interface() {
+    on_every_site(|site| {
+        let agent = site.agent().create();
+        let launch = site.bare_launch(&site.node).args(local_rule());
+
+        let loader = launch
+            .clone()
+            .args(["--uplinks=eth*", "--uplinks", site.pod.interface()])
+            .start();
+        assert_eq!(role(site, site.pod.interface()), Some("outside".into()));
+        assert_kept_out(&site.calls_from(&site.pod, GOSSIP));
+
+        loader.terminate();
+        launch
+            .args(["--pod-interfaces=veth*", "--pod-interfaces=eth?"])
+            .start();
+        assert_eq!(role(site, "eth0"), Some("pod".into()));
+        for call in site.forwarded_calls(GOSSIP) {
+            assert_eq!(call.dial(), Reached(agent.id()), "{call}");
+        }
+    });
+}
+
+/// Moves the node's addresses and routes from `eth0` to `upper`, and checks what gets in.
+fn assert_served_through(site: &Site, upper: &str) {
+    let mut lines = format!("address flush dev eth0 scope global\nlink show dev {upper}\n");
+    let (ranges, gateways) = (site.lab.outside_ranges(), site.lab.gateway());
+    for (family, prefix) in [24, 64].into_iter().enumerate() {
+        let (ip, range, gateway) = (site.node.ips()[family], ranges[family], gateways[family]);
+        lines += &format!(
+            "address add {ip}/{prefix} dev {upper}
+             route replace {range} dev {upper}
+             route replace default via {gateway} dev {upper}\n"
+        );
+    }
+    site.node.ip_batch(&lines);
+    let (agent, stranger) = (site.serve(), site.second_node());
+
+    site.assert_served_by(&agent);
+    for call in site.calls_from(&site.outside, GOSSIP) {
+        let sender = call.connected();
+        for length in [5, 5, 8192, 8192] {
+            assert_eq!(sender.ask(length).id, agent.id());
+        }
+    }
+    assert_kept_out(&site.calls_from(&stranger, GOSSIP));
+}
+
+#[test]
+fn an_uplink_that_is_a_port_of_a_bridge_is_outside() {
+    on_every_site(|site| {
+        site.node
+            .ip_batch("link add br0 up type bridge mcast_snooping 0\nlink set eth0 master br0");
+        assert_served_through(site, "br0");
+    });
+}
+
+/// As with Open vSwitch, or a virtual function under a cloud's synthetic NIC.
+#[test]
+fn a_packet_that_passes_two_uplinks_in_a_row_is_translated_once() {
+    on_every_site(|site| {
+        let mut script =
+            String::from("ip link add upper up type veth peer name lower\nip link set lower up\n");
+        for (from, to) in [("eth0", "lower"), ("lower", "eth0")] {
+            script += &format!(
+                "tc qdisc add dev {from} clsact
+                 tc filter add dev {from} ingress u32 match u32 0 0 action mirred egress redirect dev {to}\n"
+            );
+        }
+        site.node.sh(&script);
+        assert_served_through(site, "upper");
+    });
+}

@@ -1,0 +1,26 @@
+//! The packet path: UDP, callers outside the node, and `--datapath packet`.
+//!
+//! Each scenario runs on a bridged and a routed node, with tcx and with clsact, and covers IPv4 and
+//! IPv6. Every node masquerades, filters by reverse path and drops INVALID packets; see [`site`].
+
+mod call;
+mod kernel;
+mod raw;
+mod site;
+mod traffic;
+mod tun;
+
+mod admission;
+mod churn;
+mod consul;
+mod flows;
+mod interfaces;
+mod lifecycle;
+mod malformed;
+mod neighbours;
+mod policy;
+mod reach;
+mod replacement;
+mod reporting;
+mod service;
+mod wire;
