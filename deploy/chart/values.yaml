@@ -58,6 +58,8 @@ resources:
     cpu: 5m
     memory: 32Mi
 priorityClassName: system-node-critical
+# Add a ResourceQuota for that class, as some clusters demand. On GKE it is always added.
+priorityQuota: false
 # Redirects stay in place while a loader is replaced.
 maxUnavailable: 10%
 podLabels: {}

@@ -126,6 +126,8 @@ spec:
         vault.hashicorp.com/agent-inject: "false"
         linkerd.io/inject: disabled
         kubectl.kubernetes.io/default-container: loader
+        # Loaders would reload the rules anyway. A rollout is what makes bad ones fail the upgrade.
+        checksum/rules: bb6941ceadd835816410c8c8a161e313cf95caf046b870f047aeef9c4cb5feb7
     spec:
       hostNetwork: true
       dnsPolicy: Default

@@ -28,6 +28,8 @@ spec:
       annotations:
         {{- include "consul-redirect.podAnnotations" . | nindent 8 }}
         kubectl.kubernetes.io/default-container: loader
+        # Loaders would reload the rules anyway. A rollout is what makes bad ones fail the upgrade.
+        checksum/rules: {{ toJson .Values.rules | sha256sum }}
         {{- if .Values.metrics.enabled }}
         prometheus.io/scrape: "true"
         prometheus.io/port: {{ .Values.port | quote }}

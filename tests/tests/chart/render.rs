@@ -194,3 +194,17 @@ fn bad_values_are_refused_by_name() {
         "set image.repository",
     );
 }
+
+#[test]
+fn a_change_of_rules_rolls_the_pods() {
+    let pods = |values| object(&render(values), "DaemonSet", NAME)["spec"]["template"].clone();
+    assert_ne!(pods("rules: [{name: other}]"), pods("{}"));
+}
+
+#[test]
+fn gke_gets_the_quota_that_critical_pods_need_there() {
+    let has_quota = |values, flags| template(values, flags).ok().contains("kind: ResourceQuota");
+    assert!(has_quota("{}", &["--kube-version=1.34.1-gke.100"]));
+    assert!(has_quota("priorityQuota: true", &[]));
+    assert!(!has_quota("{}", &[]));
+}
