@@ -13,7 +13,7 @@ mod socket;
 mod sys;
 mod uninstall;
 
-use std::{collections::BTreeMap, fmt, path::PathBuf};
+use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, Result};
 use aya::maps::{HashMap, MapData, PerCpuHashMap};
@@ -23,10 +23,13 @@ pub use inspect::{CounterMap, Inspector};
 use ipnet::IpNet;
 pub use packet::{Hooked, InterfaceRole};
 pub use pins::{Pins, mount_bpffs};
+use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 pub use uninstall::uninstall;
 
 use self::{mirror::Mirror, packet::PacketPath, pins::Lock, report::Report, socket::SocketPath};
+
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct PinDir {
@@ -102,6 +105,7 @@ pub struct Datapath {
     /// Until the first [`Self::store`], nothing is pinned that was not already.
     is_pinned: bool,
     is_attached: bool,
+    retry_at: Option<Instant>,
     repairs: Repairs,
 }
 
@@ -127,6 +131,7 @@ impl Datapath {
             packet: None,
             is_pinned: false,
             is_attached: false,
+            retry_at: None,
             repairs: Repairs::default(),
         })
     }
@@ -158,6 +163,12 @@ impl Datapath {
     ///
     /// A fault of the packet path does not hold up the socket path.
     pub fn apply(&mut self, redirects: &[Redirect]) -> Result<()> {
+        let applied = self.try_apply(redirects);
+        self.retry_at = applied.is_err().then(|| Instant::now() + RETRY_DELAY);
+        applied
+    }
+
+    fn try_apply(&mut self, redirects: &[Redirect]) -> Result<()> {
         self.pin()?;
         let needs_packets = redirects.iter().any(|redirect| redirect.packets);
         let prepared = if needs_packets {
@@ -223,6 +234,10 @@ impl Datapath {
 
     /// Completes when the node's network has changed, or interfaces still wait for their hooks.
     pub async fn needs_apply(&mut self) {
+        // Work that a failure has left pending would otherwise be retried without a pause.
+        if let Some(time) = self.retry_at {
+            sleep_until(time).await;
+        }
         match &mut self.packet {
             Some(packet) => packet.changed().await,
             None => std::future::pending().await,
@@ -290,15 +305,20 @@ impl Datapath {
             endpoint: redirect.backend.unwrap_or_default(),
             ..Backend::default()
         };
-        if let Some(packet) = self.packet.as_ref().filter(|_| redirect.packets) {
-            packet.locate(&mut backend);
+        let current = self.frontends.get(&redirect.frontend);
+        if redirect.packets {
+            // If the packet path failed to load, an earlier loader's programs still need the way.
+            backend = current
+                .map(|now| now.backend)
+                .filter(|now| now.endpoint == backend.endpoint)
+                .unwrap_or(backend);
+            self.packet
+                .iter()
+                .for_each(|packet| packet.locate(&mut backend));
         }
         // The socket path lets go of pods only once their interfaces are hooked.
         let pods_are_hooked = self.packet.as_ref().is_some_and(PacketPath::is_settled)
-            || self
-                .frontends
-                .get(&redirect.frontend)
-                .is_some_and(|now| now.flags.contains(Flags::NODE_SOCKETS_ONLY));
+            || current.is_some_and(|now| now.flags.contains(Flags::NODE_SOCKETS_ONLY));
         let flags = Flags::default()
             .with(Flags::OBSERVE, redirect.observe)
             .with(Flags::PACKETS, redirect.packets)
