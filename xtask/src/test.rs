@@ -123,6 +123,12 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         lab::package(sh)?;
     }
 
+    if sh.var_os("RUST_TEST_THREADS").is_none() {
+        // Scenarios spend most of their time waiting.
+        let threads = 2 * std::thread::available_parallelism()?.get();
+        sh.set_var("RUST_TEST_THREADS", threads.to_string());
+    }
+
     let mut summary = Vec::new();
     let mut failed = Vec::new();
     for target in targets {
