@@ -2,16 +2,19 @@
 
 use std::net::{Ipv6Addr, Shutdown, TcpListener, TcpStream};
 use std::ops::Deref;
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::{fs, io, thread};
 
 use super::{API_FORWARD, GUEST};
 use crate::{
     API_PORT, API_V4, API_V6, Api, Authority, Cgroup, Family, Host, Lab, Network, Node, Shape,
+    variant,
 };
 
 /// Holds the authority of the API server outside. Only a virtual machine has this file.
 pub(super) const AUTHORITY: &str = "/lab-authority";
+pub(super) const VARIANT: &str = "/usr/bin/variant";
 
 static OUTSIDE: LazyLock<Option<Api>> = LazyLock::new(|| {
     let authority = Authority::import(&fs::read_to_string(AUTHORITY).ok()?);
@@ -32,6 +35,14 @@ impl PortableLab {
         Self {
             network: Network::on(api.hub().clone()),
             api,
+        }
+    }
+
+    /// See [`variant`]. A virtual machine is given one, as it would take long to make its own.
+    pub fn variant(&self) -> &'static Path {
+        match *OUTSIDE {
+            Some(_) => Path::new(VARIANT),
+            None => variant(),
         }
     }
 

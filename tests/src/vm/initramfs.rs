@@ -7,7 +7,7 @@ use std::process::Command;
 use std::{env, str};
 
 use super::guest;
-use crate::{Authority, finish, scratch, tools};
+use crate::{Authority, finish, scratch, tools, variant};
 
 /// Each is loaded after those that it depends on.
 const MODULES: [&str; 6] = [
@@ -31,7 +31,8 @@ pub(super) fn build(modules: &Path, authority: &Authority) -> PathBuf {
     symlink("busybox", root.0.join("bin/sh")).unwrap();
     root.program("usr/bin/scenarios", &env::current_exe().unwrap());
     root.program("usr/bin/consul-redirect", &tools::product());
-    for tool in ["ip", "bpftool", "setpriv"] {
+    root.program(guest::VARIANT, variant());
+    for tool in ["ip", "bpftool", "nice", "setpriv"] {
         root.program(&format!("usr/bin/{tool}"), &tools::find(tool));
     }
     let mut added = Vec::new();

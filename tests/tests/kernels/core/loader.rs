@@ -1,9 +1,10 @@
 //! Loading, attaching, taking over and removing.
 
 use std::fs;
+use std::net::SocketAddr;
 
 use lab::vm::PortableLab;
-use lab::{Load, Node, Reached, Refused, SOCKET_PROGRAMS, Shape, eventually};
+use lab::{Load, Node, Reached, Refused, SOCKET_PROGRAMS, Shape, eventually, finish, tools};
 
 use super::start;
 
@@ -19,15 +20,14 @@ fn every_program_loads_and_logs_at_debug_level() {
     let loader = start(&node.launch().args(BOTH_PATHS).args(["--log-level=debug"]));
     assert_attached(&node);
 
-    let before = loader.log().len();
     for &ip in node.ips() {
         assert_eq!(pod.dial(ip, 8501), Reached(agent.id()));
         assert_eq!(pod.dial_udp(ip, 8501), Reached(agent.id()));
+        for protocol in ["tcp", "udp"] {
+            let frontend = format!("{}/{protocol}", SocketAddr::new(ip, 8501));
+            loader.wait_for_log(&["DEBUG", &frontend, "redirected"]);
+        }
     }
-    eventually(
-        || loader.log()[before..].contains(&agent.ip().to_string()),
-        true,
-    );
 }
 
 #[test]
@@ -48,7 +48,9 @@ fn redirects_outlive_a_loader_and_an_upgrade_until_uninstall() {
 
     loader.kill();
     let loads = [&pod, &outside].map(|caller| Load::start(caller, node.ip(), 8501));
-    let upgraded = start(&launch.binary(lab::variant()));
+    // The calls would take most of an emulated core from it.
+    let favoured = [["nice", "-n-7"], CAPABILITIES_ONLY].concat();
+    let upgraded = start(&launch.binary(lab.variant()).under(&favoured));
     for load in loads {
         assert_eq!(load.outcomes(), [Reached(agent.id())]);
     }
@@ -59,7 +61,14 @@ fn redirects_outlive_a_loader_and_an_upgrade_until_uninstall() {
     assert_eq!(hook_count(&node), hooks);
 
     upgraded.terminate();
-    node.cli(&["uninstall"]).ok();
+    let mut uninstall = node.command(CAPABILITIES_ONLY[0]);
+    uninstall.arg(CAPABILITIES_ONLY[1]).arg(tools::product());
+    finish(
+        uninstall
+            .args(["uninstall", "--pin-dir"])
+            .arg(node.pin_dir()),
+    )
+    .ok();
     assert!(!node.pin_dir().exists());
     assert_eq!(clsact_filters(&node), 0);
     eventually(|| node.cgroup_programs(), Vec::new());

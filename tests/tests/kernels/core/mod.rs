@@ -1,4 +1,4 @@
-//! Scenarios that need nothing but the kernel, `ip`, `bpftool` and `setpriv`.
+//! Scenarios that need no more tools than a virtual machine holds.
 
 mod loader;
 mod packet;
