@@ -31,6 +31,9 @@ fn a_cluster_migrates_off_host_port_and_back_under_load() {
     replace_the_loaders(&site);
     callers.assert_none_failed();
 
+    bad_rules_stall_an_upgrade(&site);
+    callers.assert_none_failed();
+
     follow_a_node_port_service(&site, &callers);
     callers.assert_none_failed();
 
@@ -75,6 +78,17 @@ fn replace_the_loaders(site: &Site) {
     }
 }
 
+/// The first new loader ends with the reason, and its node keeps the redirects that it had.
+fn bad_rules_stall_an_upgrade(site: &Site) {
+    site.apply(&json!({"rules": [{"name": "consul", "selector": "app in (consul"}]}));
+    wait_until("a loader to report the selector", || {
+        site.nodes.iter().any(|node| {
+            let statuses = site.loader(node)["status"]["containerStatuses"].to_string();
+            statuses.contains("error: ") && statuses.contains("selector")
+        })
+    });
+}
+
 fn follow_a_node_port_service(site: &Site, callers: &Callers) {
     let service = json!({"metadata": {"name": "consul-client"}, "spec": {
         "type": "NodePort",
@@ -99,8 +113,6 @@ fn follow_a_node_port_service(site: &Site, callers: &Callers) {
         });
     }
 
-    // Only the ConfigMap and the Role change: the running loaders reload.
-    let loader = site.loader(a);
     let rule = json!({"name": "consul", "service": "consul/consul-client", "ports": [8500]});
     site.install(&json!({"logFormat": "json", "rules": [rule]}));
     for (node, agent) in site.nodes.iter().zip(agents) {
@@ -112,7 +124,6 @@ fn follow_a_node_port_service(site: &Site, callers: &Callers) {
             assert_eq!(callers.call(node, address), std::slice::from_ref(&agent));
         }
     }
-    assert_eq!(site.loader(a)["metadata"]["uid"], loader["metadata"]["uid"]);
 }
 
 fn count(status: &Status, node: &Worker, counter: &str) -> u64 {

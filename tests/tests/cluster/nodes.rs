@@ -40,6 +40,7 @@ fn an_unprivileged_release_copes_with_bare_unselected_and_unreachable_nodes() {
     callers.wait_for_new_agents();
 
     both_paths_work_on_capabilities(&site, &callers);
+    an_edited_config_map_is_reloaded(&site, &callers);
     callers.assert_none_failed();
 
     a_node_that_leaves_the_selector_is_cleaned(&site, &callers);
@@ -78,6 +79,21 @@ fn both_paths_work_on_capabilities(site: &Site, callers: &Callers) {
     let call = |from, to: &Worker| callers.call(from, SocketAddr::new(to.ip(), 8500));
     assert_eq!(call(a, b), [Agent(site.agent(b))]);
     assert_eq!(call(b, a), [Refused]);
+}
+
+fn an_edited_config_map_is_reloaded(site: &Site, callers: &Callers) {
+    let [a, b] = &site.nodes;
+    let rule = json!({"name": "consul", "ports": [8500], "allowFrom": [b.pod_range().to_string()]});
+    site.api().patch(
+        &format!("/api/v1/namespaces/{RELEASE}/configmaps/{RELEASE}"),
+        &json!({"data": {"rules.yaml": json!([rule]).to_string()}}),
+    );
+    let frontend = SocketAddr::new(a.ip(), 8500);
+    lab::eventually(|| callers.call(b, frontend), vec![Agent(site.agent(a))]);
+    assert_eq!(
+        site.loader(a)["status"]["containerStatuses"][0]["restartCount"],
+        0
+    );
 }
 
 fn a_node_that_leaves_the_selector_is_cleaned(site: &Site, callers: &Callers) {

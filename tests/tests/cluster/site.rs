@@ -43,12 +43,17 @@ impl Site {
         self.install_consul(&["--post-renderer=strip-host-ports"]);
     }
 
-    /// Installs or upgrades our chart with exactly these values, and waits for its pods.
+    /// Applies the values, and waits for the chart's pods.
     pub fn install(&self, values: &Value) {
+        self.apply(values);
+        self.wait_for_rollout(RELEASE, RELEASE);
+    }
+
+    /// Installs or upgrades our chart with exactly these values.
+    pub fn apply(&self, values: &Value) {
         let chart = dist(&format!("consul-redirect-{VERSION}.tgz"));
         let mut helm = self.upgrade(RELEASE, chart, values);
         finish(helm.arg("--set=image.repository=localhost/consul-redirect")).ok();
-        self.wait_for_rollout(RELEASE, RELEASE);
     }
 
     pub fn uninstall(&self) -> Finished {
