@@ -1,5 +1,7 @@
 //! Which packets from outside the node are calls that a frontend accepts.
 
+use core::mem::MaybeUninit;
+
 use aya_ebpf::{
     bindings::{
         BPF_FIB_LKUP_RET_BLACKHOLE, BPF_FIB_LKUP_RET_NOT_FWDED, BPF_FIB_LKUP_RET_PROHIBIT,
@@ -15,6 +17,7 @@ use crate::{
     maps,
     parse::Packet,
     skb::{SECOND, Skb, now},
+    stack,
 };
 
 /// No longer than conntrack keeps an unanswered UDP flow, since it is conntrack that we defer to.
@@ -99,8 +102,9 @@ fn comes_from_elsewhere(skb: Skb, packet: &Packet) -> bool {
     const AF_INET: u8 = 2;
     const AF_INET6: u8 = 10;
 
+    let mut slot = MaybeUninit::<FibLookup>::uninit();
     // SAFETY: the struct is made of integers.
-    let mut route: FibLookup = unsafe { core::mem::zeroed() };
+    let route = unsafe { stack::zeroed(&mut slot) };
     route.ifindex = skb.ifindex();
     let caller = &packet.source.address;
     if packet.is_v4 {
@@ -112,7 +116,7 @@ fn comes_from_elsewhere(skb: Skb, packet: &Packet) -> bool {
     }
     let size = size_of::<FibLookup>() as i32;
     // SAFETY: `route` has `size` bytes.
-    match unsafe { bpf_fib_lookup(skb.context().cast(), &raw mut route, size, 0) } as u32 {
+    match unsafe { bpf_fib_lookup(skb.context().cast(), route, size, 0) } as u32 {
         // The node's own addresses, and the unused part of its pod range.
         BPF_FIB_LKUP_RET_NOT_FWDED
         | BPF_FIB_LKUP_RET_BLACKHOLE

@@ -15,8 +15,8 @@ use crate::{
     stack::copy,
 };
 
-/// As long as conntrack keeps an answered UDP flow.
-const UDP_LIFETIME: u64 = 120 * SECOND;
+/// For all but established TCP. As long as conntrack keeps an answered UDP flow, or TIME_WAIT.
+const LIFETIME: u64 = 120 * SECOND;
 
 /// UDP, and TCP that is opening or closed. Losing one of these costs a retransmission at most.
 #[btf_map(name = "flows")]
@@ -149,24 +149,30 @@ fn record(
     }
 }
 
-/// A direct call to a backend takes over its caller's port, so that it gets its own replies.
-/// It does not take it from an established connection.
+/// A SYN or a datagram that goes on untranslated ends the flow that its port had with that backend
+/// or frontend, which would capture the rest of the call. An established connection stays.
 #[inline(never)]
-pub fn yield_to_direct_call(packet: &Packet, ifindex: u32) {
-    if by_backend(&packet.source, &packet.destination)
-        .is_some_and(|flow| flow.arrival == ifindex && !flow.phase.is_established())
-    {
-        let _ = FLOWS.remove(FlowKey {
-            caller: packet.source,
-            peer: packet.destination,
-        });
+pub fn yield_to_untranslated(packet: &Packet, role: Role) {
+    let mut key = FlowKey::default();
+    set_key(&mut key, &packet.source, &packet.destination);
+    // SAFETY: as in `find`.
+    let gives_way = unsafe { FLOWS.get(&key) }.is_some_and(|flow| {
+        !flow.phase.is_established() && (role != Role::OUTSIDE || flow.role == Role::OUTSIDE)
+    });
+    if gives_way {
+        let _ = FLOWS.remove(&key);
     }
+}
+
+/// Nothing but eviction removes a flow from the lower tier, and its addresses may be others' by now.
+#[inline(always)]
+pub fn has_lapsed(flow: &Flow, time: u64) -> bool {
+    !flow.phase.is_established() && time >= flow.last_seen + LIFETIME
 }
 
 /// Follows a TCP segment from the caller, other than its SYN.
 #[inline(always)]
 pub fn track_caller(flow: &mut Flow, packet: &Packet) {
-    flow.last_seen = now();
     if packet.flags.has(TcpFlags::FIN) {
         flow.caller_fin = 1;
     }
@@ -188,13 +194,14 @@ pub fn track_caller(flow: &mut Flow, packet: &Packet) {
 /// Follows a packet from the agent to `caller`. Returns whether it belongs to the flow.
 #[inline(never)]
 pub fn track_agent(flow: &mut Flow, packet: &Packet, caller: &Endpoint) -> bool {
+    let time = now();
+    if has_lapsed(flow, time) {
+        return false;
+    }
+    // For TCP this is enough, as the agent acknowledges whatever its caller sends.
+    flow.last_seen = time;
     if !packet.is_tcp() {
-        let time = now();
-        let is_live = time < flow.last_seen + UDP_LIFETIME;
-        if is_live {
-            flow.last_seen = time;
-        }
-        return is_live;
+        return true;
     }
     if packet.flags.has(TcpFlags::SYN) {
         match flow.phase {
@@ -205,6 +212,11 @@ pub fn track_agent(flow: &mut Flow, packet: &Packet, caller: &Endpoint) -> bool 
             // The agent has accepted a direct call from this port, so our connection is gone.
             Phase::ESTABLISHED if packet.sequence != flow.agent_syn => {
                 remove_established(caller, flow);
+                return false;
+            }
+            // A call through the frontend would have opened the flow again.
+            Phase::CLOSED => {
+                remove_closed(packet);
                 return false;
             }
             _ => {}
@@ -250,7 +262,7 @@ fn establish(flow: &mut Flow, caller: &Endpoint) {
 #[inline(never)]
 fn close(flow: &mut Flow, caller: &Endpoint) {
     let was_established = flow.phase.is_established();
-    flow.phase = Phase::CLOSED;
+    (flow.phase, flow.last_seen) = (Phase::CLOSED, now());
     if was_established {
         let mut keys = Keys::default();
         keys.set(caller, flow);
@@ -258,6 +270,14 @@ fn close(flow: &mut Flow, caller: &Endpoint) {
         let _ = FLOWS.insert(&keys.backend, &*flow, 0);
         keys.remove_established();
     }
+}
+
+/// Removes the entry that the agent's `reply` has found.
+#[inline(never)]
+fn remove_closed(reply: &Packet) {
+    let mut key = FlowKey::default();
+    set_key(&mut key, &reply.destination, &reply.source);
+    let _ = FLOWS.remove(&key);
 }
 
 #[inline(never)]

@@ -1,5 +1,7 @@
 //! Translates ICMP errors about a flow, so that path MTU discovery and rejections work.
 
+use core::mem::MaybeUninit;
+
 use consul_redirect_ebpf::{Endpoint, Protocol, Role, kernel};
 use network_types::icmp::Icmpv4Hdr;
 
@@ -18,14 +20,15 @@ pub fn translate(skb: Skb, error: &Packet, direction: Direction) -> Option<Verdi
 
 #[inline(never)]
 fn translate_error(skb: Skb, error: &Packet, direction: Direction) -> Verdict {
-    let mut quoted = Packet::default();
-    if read_quote(skb, error, &mut quoted).is_none() {
+    let mut slot = MaybeUninit::uninit();
+    let quoted = Packet::blank(&mut slot);
+    if read_quote(skb, error, quoted).is_none() {
         return Verdict::Next;
     }
     // An error travels against the packet that it quotes.
     let (quoted_side, outer_side, new) = match direction {
-        Direction::In => (Side::Source, Side::Destination, backend_of_reply(&quoted)),
-        Direction::Out => (Side::Destination, Side::Source, frontend_of_call(&quoted)),
+        Direction::In => (Side::Source, Side::Destination, backend_of_reply(quoted)),
+        Direction::Out => (Side::Destination, Side::Source, frontend_of_call(quoted)),
     };
     let Some(new) = new else {
         return Verdict::Next;
@@ -35,7 +38,7 @@ fn translate_error(skb: Skb, error: &Packet, direction: Direction) -> Verdict {
     if !is_party && direction == Direction::In {
         return Verdict::Next;
     }
-    let written = rewrite_quote(skb, error, &quoted, quoted_side, new).and_then(|()| {
+    let written = rewrite_quote(skb, error, quoted, quoted_side, new).and_then(|()| {
         if is_party {
             set_address(skb, error, outer_side, &new.address)
         } else {
@@ -84,7 +87,7 @@ fn frontend_of_call(call: &Packet) -> Option<&'static Endpoint> {
 }
 
 /// The quote's own transport checksum is left: it may be cut off, and no stack checks it.
-#[inline(always)]
+#[inline(never)]
 fn rewrite_quote(
     skb: Skb,
     error: &Packet,

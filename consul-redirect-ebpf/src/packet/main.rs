@@ -8,6 +8,7 @@
 mod admission;
 mod flows;
 mod fragments;
+mod glance;
 mod icmp;
 mod maps;
 mod parse;
@@ -16,6 +17,8 @@ mod rewrite;
 mod skb;
 mod stack;
 mod translate;
+
+use core::mem::MaybeUninit;
 
 use aya_ebpf::{
     bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC},
@@ -61,44 +64,47 @@ fn redirect_out(ctx: TcContext) -> i32 {
 #[inline(always)]
 fn handle(skb: Skb, direction: Direction) -> Option<Verdict> {
     // The VLAN's own interface will see a tagged packet.
-    if skb.has_vlan_tag() {
+    if glance::is_unrelated(skb, direction) || skb.has_vlan_tag() {
         return None;
     }
     let interface = maps::interface(skb.ifindex())?;
-    let mut packet = Packet::default();
+    let mut slots = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let packet = Packet::blank(&mut slots.0);
     packet.read_network(skb, interface.link_header.into())?;
     if !packet.fits(skb) {
         return None;
     }
 
     match packet.piece {
-        Piece::Later => return fragments::follow(skb, &packet, direction),
+        Piece::Later => return fragments::follow(skb, packet, direction),
         // Its ID may have been another datagram's a moment ago.
-        Piece::First => fragments::forget(skb, &packet, direction),
+        Piece::First => fragments::forget(skb, packet, direction),
         Piece::Whole => {}
     }
     match packet.protocol() {
         Protocol::TCP | Protocol::UDP => {}
-        Protocol::ICMP | Protocol::ICMPV6 => return icmp::translate(skb, &packet, direction),
+        Protocol::ICMP | Protocol::ICMPV6 => return icmp::translate(skb, packet, direction),
         _ => return None,
     }
     packet.read_ports(skb)?;
-    if !maps::concerns_us(&packet) {
+    let ports = maps::ports()?;
+    let may_be_call = ports.contains(packet.destination.port);
+    if !may_be_call && !ports.contains(packet.source.port) {
         return None;
     }
     packet.read_transport(skb)?;
 
-    let mut rewrite = Rewrite::default();
-    rewrite.keep(&packet);
+    let rewrite = Rewrite::keeping(packet, &mut slots.1);
     match direction {
-        Direction::In => translate::arriving(skb, interface, &packet, &mut rewrite)?,
-        Direction::Out => translate::leaving(skb, interface, &packet, &mut rewrite)?,
+        Direction::In if may_be_call => translate::arriving(skb, interface, packet, rewrite)?,
+        Direction::In => translate::reply_within_node(interface, packet, rewrite)?,
+        Direction::Out => translate::leaving(skb, interface, packet, rewrite)?,
     }
     // We may meet it again: on a second uplink, or while both tcx and clsact are attached. It would
     // then look like a direct call, or like a bystander's datagram.
     skb.mark_translated();
     if packet.piece == Piece::First {
-        fragments::remember(skb, &packet, direction, &mut rewrite);
+        fragments::remember(skb, packet, direction, rewrite);
     }
-    Some(rewrite.apply(skb, &packet))
+    Some(rewrite.apply(skb, packet))
 }

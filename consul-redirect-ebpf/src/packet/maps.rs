@@ -6,8 +6,6 @@ use aya_ebpf::{
 };
 use consul_redirect_ebpf::{Interface, PortSet, kernel::ON_DEMAND};
 
-use crate::parse::Packet;
-
 #[btf_map(name = "interfaces")]
 static INTERFACES: HashMap<u32, Interface, 4096, ON_DEMAND> = HashMap::new();
 
@@ -20,10 +18,8 @@ pub fn interface(ifindex: u32) -> Option<&'static Interface> {
     unsafe { INTERFACES.get(ifindex) }
 }
 
-/// Whether either port is, or was, a frontend's or a backend's.
+/// The ports that are, or were, a frontend's or a backend's.
 #[inline(always)]
-pub fn concerns_us(packet: &Packet) -> bool {
-    PORTS.get(0).is_some_and(|ports| {
-        ports.contains(packet.destination.port) || ports.contains(packet.source.port)
-    })
+pub fn ports() -> Option<&'static PortSet> {
+    PORTS.get(0)
 }

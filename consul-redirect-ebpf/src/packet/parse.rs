@@ -1,5 +1,7 @@
 //! Reads headers. This is the only place, with `rewrite`, that tells IPv4 from IPv6.
 
+use core::mem::MaybeUninit;
+
 use consul_redirect_ebpf::{Address, Endpoint, Port, Protocol};
 use network_types::{
     eth::EtherType,
@@ -8,16 +10,15 @@ use network_types::{
     udp::UdpHdr,
 };
 
-use crate::skb::Skb;
+use crate::{skb::Skb, stack};
 
 /// A packet with more IPv6 extension headers is left alone.
 const MAX_EXTENSION_HEADERS: usize = 3;
 
 /// Which part of a datagram a packet carries.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Piece {
-    #[default]
     Whole,
     First,
     /// A fragment with no transport header.
@@ -35,7 +36,7 @@ impl Piece {
     }
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct TcpFlags(pub u8);
 
 impl TcpFlags {
@@ -57,7 +58,6 @@ impl TcpFlags {
 }
 
 /// The headers as they were read. Numbers are in host byte order.
-#[derive(Default)]
 pub struct Packet {
     pub source: Endpoint,
     pub destination: Endpoint,
@@ -79,6 +79,12 @@ pub struct Packet {
 struct Aligned<T>(T);
 
 impl Packet {
+    #[inline(always)]
+    pub fn blank(slot: &mut MaybeUninit<Self>) -> &mut Self {
+        // SAFETY: the fields are integers, a `bool`, and an enum that starts at zero.
+        unsafe { stack::zeroed(slot) }
+    }
+
     #[inline(always)]
     pub fn protocol(&self) -> Protocol {
         self.destination.protocol
@@ -102,7 +108,7 @@ impl Packet {
     }
 
     /// Reads the IP header at `offset`.
-    #[inline(always)]
+    #[inline(never)]
     pub fn read_network(&mut self, skb: Skb, offset: u32) -> Option<()> {
         const IPV4: u16 = EtherType::Ipv4 as u16;
         const IPV6: u16 = EtherType::Ipv6 as u16;

@@ -1,6 +1,6 @@
 //! Writes a decision into the packet, mends its checksums, and sends it on.
 
-use core::mem::offset_of;
+use core::mem::{MaybeUninit, offset_of};
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM};
 use consul_redirect_ebpf::{Address, Endpoint, LOOPBACK_INDEX, Mac, Port, Protocol};
@@ -16,15 +16,14 @@ use crate::{
     parse::{Packet, Piece},
     reset,
     skb::{Skb, checksum_change},
-    stack::copy,
+    stack::{self, copy},
 };
 
 /// How a packet goes on once it is rewritten.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u16)]
 pub enum Exit {
     /// To the next program, and then through netfilter and routing.
-    #[default]
     Stack,
     /// The same, but addressed to `mac`, so that it is bridged like a direct call.
     Bridge,
@@ -41,7 +40,7 @@ pub enum Exit {
     Reset,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Rewrite {
     pub source: Endpoint,
@@ -85,6 +84,15 @@ impl Checksum {
 }
 
 impl Rewrite {
+    /// The rewrite that changes nothing.
+    #[inline(always)]
+    pub fn keeping<'a>(packet: &Packet, slot: &'a mut MaybeUninit<Self>) -> &'a mut Self {
+        // SAFETY: the fields are integers, and an enum that starts at zero, with `Exit::Stack`.
+        let rewrite = unsafe { stack::zeroed(slot) };
+        rewrite.keep(packet);
+        rewrite
+    }
+
     /// Leaves both ends of the packet as they are.
     #[inline(always)]
     pub fn keep(&mut self, packet: &Packet) {

@@ -8,7 +8,7 @@ use core::{
 use aya_ebpf::{
     bindings::__sk_buff,
     helpers::{
-        bpf_csum_diff, bpf_ktime_get_ns, bpf_l3_csum_replace, bpf_l4_csum_replace, bpf_redirect,
+        bpf_ktime_get_ns, bpf_l3_csum_replace, bpf_l4_csum_replace, bpf_redirect,
         bpf_redirect_neigh, bpf_redirect_peer, bpf_skb_change_type, bpf_skb_load_bytes,
         bpf_skb_store_bytes,
     },
@@ -33,8 +33,26 @@ pub fn now() -> u64 {
 /// What replacing `old` with `new` adds to a checksum.
 #[inline(always)]
 pub fn checksum_change(old: &[u32; 4], new: &[u32; 4]) -> u32 {
-    // SAFETY: the helper only reads, and both arrays have 16 bytes.
-    unsafe { bpf_csum_diff(old.as_ptr().cast_mut(), 16, new.as_ptr().cast_mut(), 16, 0) as u32 }
+    let sum: u64 = (0..4)
+        .map(|word| u64::from(!old[word]) + u64::from(new[word]))
+        .sum();
+    let fold = |sum: u64| (sum & u64::from(u32::MAX)) + (sum >> 32);
+    fold(fold(sum)) as u32
+}
+
+/// The first `N` bytes of a packet, in place. A helper that writes to the packet may move them.
+#[derive(Clone, Copy)]
+pub struct Head<const N: usize>(*const u8);
+
+impl<const N: usize> Head<N> {
+    /// `T` must be an integer, and `offset` a constant.
+    #[inline(always)]
+    pub fn get<T: Copy>(self, offset: usize) -> T {
+        assert!(offset + size_of::<T>() <= N);
+        // SAFETY: the bytes are in the packet. The verifier checks that, and that the CPU can read
+        // them at this alignment.
+        unsafe { self.0.add(offset).cast::<T>().read_volatile() }
+    }
 }
 
 /// The packet that the program was called with. The helpers check all offsets against it.
@@ -108,6 +126,15 @@ impl Skb {
         let marked = field!(self.tc_index) | TRANSLATED;
         // SAFETY: as for reading, and a classifier may write this field.
         unsafe { (&raw mut (*self.0).tc_index).write_volatile(marked) }
+    }
+
+    /// `None` if the packet is shorter, or those bytes are not in one piece.
+    #[inline(always)]
+    pub fn head<const N: usize>(self) -> Option<Head<N>> {
+        // SAFETY: the context is valid. The reads are not volatile, or the compiler would widen
+        // them with shifts, which the verifier forbids on packet pointers.
+        let (start, end) = unsafe { ((*self.0).data as usize, (*self.0).data_end as usize) };
+        (start + N <= end).then_some(Head(start as *const u8))
     }
 
     /// `T` must be a header or an integer: any bytes must be a valid `T`.

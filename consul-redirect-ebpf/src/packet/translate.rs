@@ -1,15 +1,15 @@
 //! Decides what becomes of a TCP or UDP packet. `None` leaves it untouched.
 
 use consul_redirect_ebpf::{
-    Backend, Flags, Flow, Interface, LOOPBACK_INDEX, Outcome, Role, Target, kernel,
+    Backend, Flags, Flow, Interface, LOOPBACK_INDEX, Outcome, Phase, Role, Target, kernel,
 };
 
 use crate::{
     admission,
     flows::{self, Arrival},
-    parse::Packet,
+    parse::{Packet, TcpFlags},
     rewrite::{Exit, Rewrite},
-    skb::Skb,
+    skb::{Skb, now},
     stack::copy,
 };
 
@@ -24,18 +24,20 @@ pub fn arriving(
     if interface.role == Role::NODE && packet.is_tcp() {
         return None;
     }
-    let target = kernel::target(&packet.destination);
     if !packet.is_opening() {
-        if segment(skb, interface, packet, target, rewrite).is_some() {
+        if segment(skb, interface, packet, rewrite).is_some() {
             return Some(());
         }
-    } else if let Some(target) = target.filter(|target| target.flags.contains(Flags::PACKETS)) {
-        return call(skb, interface, packet, target, rewrite);
-    } else if !skb.is_marked_translated() {
-        flows::yield_to_direct_call(packet, skb.ifindex());
-    }
-    if interface.role == Role::OUTSIDE {
-        return None;
+    } else {
+        if let Some(target) = kernel::target(&packet.destination)
+            && target.flags.contains(Flags::PACKETS)
+            && call(skb, interface, packet, target, rewrite).is_some()
+        {
+            return Some(());
+        }
+        if !skb.is_marked_translated() {
+            flows::yield_to_untranslated(packet, interface.role);
+        }
     }
     reply_within_node(interface, packet, rewrite)
 }
@@ -53,11 +55,11 @@ pub fn leaving(
             return Some(());
         }
     }
-    if !packet.is_tcp() && !skb.is_marked_translated() {
+    if !packet.is_tcp() {
         if interface.role == Role::OUTSIDE {
             admission::note_bystander(packet);
         } else if skb.is_from_node() {
-            flows::yield_to_direct_call(packet, LOOPBACK_INDEX);
+            flows::yield_to_untranslated(packet, Role::NODE);
         }
     }
     None
@@ -109,13 +111,7 @@ fn call(
 
 /// A later TCP segment from a caller. It stays with its backend, whatever the plan is by now.
 #[inline(never)]
-fn segment(
-    skb: Skb,
-    interface: &Interface,
-    packet: &Packet,
-    target: Option<&Target>,
-    rewrite: &mut Rewrite,
-) -> Option<()> {
+fn segment(skb: Skb, interface: &Interface, packet: &Packet, rewrite: &mut Rewrite) -> Option<()> {
     let entry = flows::by_frontend(&packet.source, &packet.destination)?;
     let arrival = Arrival {
         ifindex: skb.ifindex(),
@@ -126,16 +122,27 @@ fn segment(
         return None;
     }
     flows::see_caller(&mut rewrite.source, &entry.backend.endpoint, entry.role);
-    let flow = flows::by_backend(&rewrite.source, &entry.backend.endpoint)
-        .filter(|flow| flow.frontend == packet.destination)?;
-    // The loader follows the MAC of the current backend only.
-    let backend = match target {
-        Some(target) if target.backend.endpoint == flow.backend.endpoint => &target.backend,
-        _ => &flow.backend,
-    };
-    aim(skb, interface, packet, backend, rewrite);
-    flows::track_caller(flow, packet);
+    aim(skb, interface, packet, latest(entry, interface), rewrite);
+    // Most segments change nothing in their flow, and need no second lookup.
+    if entry.phase != Phase::ESTABLISHED || !packet.flags.are(TcpFlags::ACK) {
+        let flow = flows::by_backend(&rewrite.source, &entry.backend.endpoint).filter(|flow| {
+            flow.frontend == packet.destination && !flows::has_lapsed(flow, now())
+        })?;
+        flows::track_caller(flow, packet);
+    }
     Some(())
+}
+
+/// A connection's backend. On a bridge its MAC matters, which the loader follows while it is current.
+#[inline(never)]
+fn latest<'a>(entry: &'a Flow, interface: &Interface) -> &'a Backend {
+    let current = (interface.bridge != 0)
+        .then(|| kernel::target(&entry.frontend))
+        .flatten();
+    match current {
+        Some(target) if target.backend.endpoint == entry.backend.endpoint => &target.backend,
+        _ => &entry.backend,
+    }
 }
 
 /// Addresses a caller's packet to `backend`, by the way that a direct call would take.
@@ -168,9 +175,13 @@ fn aim(skb: Skb, interface: &Interface, packet: &Packet, backend: &Backend, rewr
 
 /// An agent's reply to the node or to itself. Neither would pass an egress hook.
 #[inline(never)]
-fn reply_within_node(interface: &Interface, packet: &Packet, rewrite: &mut Rewrite) -> Option<()> {
+pub fn reply_within_node(
+    interface: &Interface,
+    packet: &Packet,
+    rewrite: &mut Rewrite,
+) -> Option<()> {
     let to_itself = packet.destination.address == Flow::hairpin(&packet.destination.address);
-    if packet.is_tcp() && !to_itself {
+    if interface.role == Role::OUTSIDE || (packet.is_tcp() && !to_itself) {
         return None;
     }
     let flow = flows::by_backend(&packet.destination, &packet.source)?;

@@ -3,11 +3,12 @@
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
-use lab::{Refused, eventually, json};
+use lab::{Refused, Shape, eventually, json};
 
 use crate::call::Call;
+use crate::kernel::capacity;
 use crate::raw::{self, Kind};
-use crate::site::{GOSSIP, STATS, allow, local_rule, on_every_site};
+use crate::site::{Attach, GOSSIP, STATS, Site, allow, local_rule, on_every_site};
 
 /// Asserts that calls get what they would with no loader: the node's own refusal.
 #[track_caller]
@@ -109,6 +110,24 @@ fn ranges_belong_to_their_rule_and_follow_a_reload() {
             .for_each(|call| call.assert_reaches(agent.id()));
         assert_kept_out(&gossip);
     });
+}
+
+#[test]
+fn a_range_is_revoked_even_if_the_new_ranges_overfill_the_table() {
+    let site = Site::new(Shape::Routed, Attach::Tcx);
+    let agent = site.serve();
+    let call = &site.calls_from(&site.outside, GOSSIP)[0];
+    call.assert_reaches(agent.id());
+    site.loader().terminate();
+
+    let ranges = allow((0..=255).map(|network| format!("192.168.{network}.0/25")));
+    let ports = (10_000..).take(capacity(&site.node, "allowed") / ranges.len());
+    let loader = (site.bare_launch(&site.node).args(local_rule()).args(ranges))
+        .args(ports.map(|port| format!("--port={port}")))
+        .spawn();
+
+    loader.wait_for_log(&["map allowed"]);
+    assert_eq!(call.dial(), Refused);
 }
 
 #[test]

@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use lab::{Node, Value, eventually};
+use lab::{Node, Shape, Value, eventually};
 
 use crate::kernel::entries;
-use crate::site::{STATS, on_every_site};
+use crate::site::{Attach, STATS, on_every_site};
 use crate::traffic::Traffic;
 
 /// All that could grow with each pod.
@@ -42,7 +42,10 @@ fn two_hundred_and_fifty_pods_come_and_go_under_traffic_and_leave_nothing() {
         let before = Footprint::of(&site.node);
         let traffic = Traffic::start(site, &agent);
 
-        let pods: Vec<_> = (0..250).map(|_| site.node.sandbox()).collect();
+        // The full number with each shape and with each attachment, since pods are slow to make.
+        let is_full = (site.node.shape() == Shape::Bridged) == (site.attach == Attach::Tcx);
+        let count = if is_full { 250 } else { 20 };
+        let pods: Vec<_> = (0..count).map(|_| site.node.sandbox()).collect();
         let mut connections = Vec::new();
         for (pod, family) in pods.iter().zip([0, 1].into_iter().cycle()) {
             let call = &site.calls_from(pod, STATS)[family];

@@ -13,15 +13,15 @@ use crate::raw::{self, Kind};
 use crate::site::{GOSSIP, STATS, STATS_TARGET, Site, on_every_site};
 
 /// Below the ephemeral range, so that no other socket has it.
-const SOURCE_PORT: u16 = 2000;
+pub const SOURCE_PORT: u16 = 2000;
 
 #[track_caller]
-fn connect_from_the_port(call: &Call) -> Connection {
+pub fn connect_from_the_port(call: &Call) -> Connection {
     call.expect(call.connect_with(call.tcp_socket(SOURCE_PORT)))
 }
 
 /// Closes with a reset, which frees the port at both ends.
-fn abort(connection: Connection) {
+pub fn abort(connection: Connection) {
     SockRef::from(&connection.stream)
         .set_linger(Some(Duration::ZERO))
         .unwrap();

@@ -2,38 +2,22 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::LazyLock;
 use std::thread::sleep;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use lab::bpf::Hook;
-use lab::{Fault, FaultProxy, Refused, eventually, finish, json, scratch, tools, wait_until};
+use lab::{Fault, FaultProxy, Refused, eventually, json, scratch, tools, wait_until};
 
 use crate::kernel::{assert_attached_once, attachments, empty, entries, programs};
+use crate::patched::{LIFETIME, with_lifetime};
 use crate::site::{Attach, GOSSIP, STATS, Site, on_every_site};
 use crate::traffic::Traffic;
 
-/// A copy of the product whose packet programs keep a UDP flow one nanosecond longer.
+/// A binary that behaves the same, and whose programs have other tags.
 fn next_version() -> &'static Path {
-    static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
-        // The operands of the `lddw` instruction that loads 120 s, less its opcode and register.
-        let [a, b, c, d, e, ..] = 120_000_000_000_u64.to_le_bytes();
-        let operands = [0, 0, a, b, c, d, 0, 0, 0, 0, e, 0, 0, 0];
-        let mut binary = fs::read(lab::variant()).unwrap();
-        for at in 0..binary.len() - 16 {
-            if binary[at] == 0x18 && binary[at + 2..at + 16] == operands {
-                binary[at + 4] += 1;
-            }
-        }
-        // A child process writes the executable, for the reason that `lab::variant` gives.
-        let (data, path) = (
-            scratch::file("next", binary),
-            scratch::path("consul-redirect"),
-        );
-        finish(Command::new(tools::find("install")).args([&data, &path])).ok();
-        path
-    });
+    static PATH: LazyLock<PathBuf> =
+        LazyLock::new(|| with_lifetime(LIFETIME + Duration::from_nanos(1)));
     &PATH
 }
 

@@ -5,6 +5,7 @@
 
 mod call;
 mod kernel;
+mod patched;
 mod raw;
 mod site;
 mod traffic;
@@ -13,6 +14,7 @@ mod tun;
 mod admission;
 mod churn;
 mod consul;
+mod expiry;
 mod flows;
 mod interfaces;
 mod lifecycle;

@@ -1,9 +1,10 @@
 //! Other tc programs on the same interfaces.
 
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use lab::bpf::{Hook, Kind, Program};
-use lab::{Status, eventually};
+use lab::{Shape, Status, Value, eventually};
 
 use crate::kernel::programs;
 use crate::site::{Attach, GOSSIP, STATS, Site, on_every_site};
@@ -61,9 +62,26 @@ fn another_program_runs_after_ours_and_outlasts_it() {
     });
 }
 
+/// The `bandwidth` plugin cannot add its `ingress` qdisc to an interface that has clsact.
+#[test]
+fn a_new_pods_interface_gets_no_qdisc_while_its_cni_may_be_at_work() {
+    on_every_site(|site| {
+        let (agent, began) = (site.serve(), Instant::now());
+        let pod = site.node.sandbox();
+
+        site.calls_from(&pod, STATS)[0].wait_for_udp(agent.id());
+
+        let qdiscs = site
+            .node
+            .sh(&format!("tc qdisc show dev {}", pod.interface()));
+        assert_eq!(qdiscs.contains("clsact"), site.attach == Attach::Clsact);
+        assert!(site.attach == Attach::Tcx || began.elapsed() >= Duration::from_secs(1));
+    });
+}
+
 /// The frontends that carry the warning `unsupported`, by protocol.
 fn unsupported(status: &Status) -> Vec<String> {
-    let is_warned = |frontend: &&lab::Value| {
+    let is_warned = |frontend: &&Value| {
         frontend["warnings"]
             .as_array()
             .unwrap()
@@ -89,8 +107,8 @@ fn a_cni_that_forwards_with_ebpf_makes_packet_path_frontends_unsupported() {
 
         // Cilium uses tcx where it can, and Calico may use clsact, whichever way we attach.
         let (name, attach) = match site.node.shape() {
-            lab::Shape::Bridged => ("cil_from_container", Attach::Tcx),
-            lab::Shape::Routed => ("cali_tc_preamble", Attach::Clsact),
+            Shape::Bridged => ("cil_from_container", Attach::Tcx),
+            Shape::Routed => ("cali_tc_preamble", Attach::Clsact),
         };
         let _cni = install(site, name, attach);
 

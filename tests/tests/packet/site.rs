@@ -67,7 +67,7 @@ pub fn on_every_site(scenario: impl Fn(&Site) + Sync) {
 }
 
 impl Site {
-    fn new(shape: Shape, attach: Attach) -> Self {
+    pub fn new(shape: Shape, attach: Attach) -> Self {
         let lab = Lab::start();
         let node = strict(lab.node_with(shape, Family::Dual));
         Self {

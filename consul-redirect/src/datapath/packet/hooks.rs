@@ -22,6 +22,11 @@ use crate::datapath::{
 
 /// Each attachment waits for an RCU grace period. A change of backend must not queue behind 500.
 const TIME_SLICE: Duration = Duration::from_millis(10);
+/// Keeps an idle loader's cost from growing with the pods. A round of 250 takes 16 s.
+const CHECKS_PER_AUDIT: usize = 32;
+/// The `bandwidth` CNI plugin adds an `ingress` qdisc to a new veth. If clsact is there first, it
+/// fails, and the pod never starts.
+const SET_UP_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Attachment {
@@ -70,6 +75,8 @@ impl Direction {
 struct Hook {
     links: [Link; 2],
     is_new: bool,
+    /// Until then, no qdisc is added.
+    set_up_by: Option<Instant>,
     fault: Option<String>,
 }
 
@@ -80,6 +87,7 @@ pub struct Hooks {
     hooks: BTreeMap<u32, Hook>,
     /// Interfaces whose hooks are still to be attached or checked.
     pending: BTreeSet<u32>,
+    next_to_check: u32,
     /// Interfaces that an earlier loader left pins for.
     inherited: BTreeSet<u32>,
 }
@@ -99,12 +107,18 @@ impl Hooks {
             uses_tcx: has_tcx && attachment != Attachment::Clsact,
             hooks: BTreeMap::new(),
             pending: BTreeSet::new(),
+            next_to_check: 0,
             inherited: pinned_interfaces(pins)?,
         })
     }
 
-    /// Unhooks the interfaces that are not in `wanted`, and queues those that are new.
-    pub fn want(&mut self, netlink: &mut Netlink, wanted: &BTreeSet<u32>) -> Result<()> {
+    /// Unhooks the interfaces that are not in `wanted`, and queues those that are new or due.
+    pub fn want(
+        &mut self,
+        netlink: &mut Netlink,
+        wanted: &BTreeSet<u32>,
+        cni_may_be_busy: impl Fn(u32) -> bool,
+    ) -> Result<()> {
         let known: BTreeSet<_> = self.hooks.keys().chain(&self.inherited).copied().collect();
         for &ifindex in known.difference(wanted) {
             unhook(netlink, &self.pins, ifindex)?;
@@ -112,8 +126,9 @@ impl Hooks {
             self.pending.remove(&ifindex);
         }
         self.inherited.clear();
+        let now = Instant::now();
         for &ifindex in wanted {
-            self.hooks.entry(ifindex).or_insert_with(|| {
+            let hook = self.hooks.entry(ifindex).or_insert_with(|| {
                 self.pending.insert(ifindex);
                 let links = Direction::BOTH.map(|direction| {
                     Link::new(direction.pin(&self.pins, ifindex), direction.attach_type())
@@ -121,19 +136,39 @@ impl Hooks {
                 Hook {
                     links,
                     is_new: true,
+                    set_up_by: (!self.uses_tcx).then_some(now + SET_UP_TIME),
                     fault: None,
                 }
             });
+            if hook
+                .set_up_by
+                .take_if(|time| *time <= now || !cni_may_be_busy(ifindex))
+                .is_some()
+            {
+                self.pending.insert(ifindex);
+            }
         }
         Ok(())
     }
 
-    pub fn check_all(&mut self) {
-        self.pending.extend(self.hooks.keys());
+    /// Queues the next few interfaces for a check. Returns whether that completes a round.
+    pub fn check_some(&mut self) -> bool {
+        let mut rest = self
+            .hooks
+            .range(self.next_to_check..)
+            .map(|(&ifindex, _)| ifindex);
+        self.pending.extend(rest.by_ref().take(CHECKS_PER_AUDIT));
+        self.next_to_check = rest.next().unwrap_or(0);
+        self.next_to_check == 0
     }
 
     pub fn has_pending(&self) -> bool {
         !self.pending.is_empty()
+    }
+
+    /// When the next interface that is left to its CNI falls due.
+    pub fn next_due(&self) -> Option<Instant> {
+        self.hooks.values().filter_map(|hook| hook.set_up_by).min()
     }
 
     /// Whether the interface has not had its turn yet.
@@ -159,12 +194,16 @@ impl Hooks {
             && let Some(ifindex) = self.pending.pop_last()
             && let Some(mut hook) = self.hooks.remove(&ifindex)
         {
-            let result = self.attach(netlink, ifindex, &mut hook, qdiscs.get(&ifindex), repairs);
-            hook.is_new &= result.is_err();
-            hook.fault = result
-                .err()
-                .filter(|error| !is_gone(error))
-                .map(|error| format!("{error:#}"));
+            let qdisc = qdiscs.get(&ifindex);
+            if qdisc.is_some() || hook.set_up_by.is_none() {
+                let result = self.attach(netlink, ifindex, &mut hook, qdisc, repairs);
+                hook.set_up_by = None;
+                hook.is_new &= result.is_err();
+                hook.fault = result
+                    .err()
+                    .filter(|error| !is_gone(error))
+                    .map(|error| format!("{error:#}"));
+            }
             self.hooks.insert(ifindex, hook);
         }
         Ok(())

@@ -39,8 +39,8 @@ use super::{
     pins::{self, Pins},
 };
 
-/// Every so many audits, look for other programs again, and sweep the connections.
-const AUDITS_PER_SURVEY: u32 = 5;
+/// Every so many rounds of checks on the interfaces, look for other programs again.
+const ROUNDS_PER_SURVEY: u32 = 5;
 const AUDITS_PER_SWEEP: u32 = 150;
 
 /// An interface that has, or should have, the packet path's hooks.
@@ -86,6 +86,7 @@ pub struct PacketPath {
     incompatible: BTreeMap<u32, String>,
     outdated: Outdated,
     audits: u32,
+    rounds: u32,
     is_settled: bool,
 }
 
@@ -141,6 +142,7 @@ impl PacketPath {
                 connections: true,
             },
             audits: 0,
+            rounds: 0,
             is_settled: false,
         })
     }
@@ -204,7 +206,11 @@ impl PacketPath {
         }
 
         self.ranges = served().flat_map(ranges).collect();
-        self.allowed.write(&self.ranges)
+        // Old ranges go last, so that a change leaves no gap; but a full map must not keep them.
+        self.allowed.write(&self.ranges).or_else(|_| {
+            self.allowed.prune(&self.ranges)?;
+            self.allowed.write(&self.ranges)
+        })
     }
 
     /// Fills in the way to the backend's address.
@@ -230,7 +236,17 @@ impl PacketPath {
     pub fn finish(&mut self, repairs: &mut Repairs) -> Result<()> {
         self.allowed.prune(&self.ranges)?;
         let wanted = self.hooked().collect();
-        self.hooks.want(&mut self.netlink, &wanted)?;
+        // A pod has an IP in the API only once its CNI is done.
+        let cni_may_be_busy = |ifindex| {
+            self.is_settled
+                && self.devices[&ifindex].kind == Kind::Pair
+                && self
+                    .locations
+                    .values()
+                    .all(|backend| backend.veth != ifindex)
+        };
+        self.hooks
+            .want(&mut self.netlink, &wanted, cni_may_be_busy)?;
         self.hooks.work(&mut self.netlink, repairs)?;
         if !self.hooks.has_pending() {
             self.survey(&wanted)?;
@@ -241,21 +257,20 @@ impl PacketPath {
 
     pub fn audit(&mut self, repairs: &mut Repairs) -> Result<()> {
         self.object.ensure_pins(repairs)?;
-        for (name, altered) in [
-            ("allowed", self.allowed.reread()?),
-            ("interfaces", self.interfaces.reread()?),
-        ] {
-            if altered {
-                repairs.note(Repair::Entry, format_args!("map {name} was altered"));
+        self.outdated.locations = true;
+        self.audits = self.audits.wrapping_add(1);
+        let mut altered = vec![("allowed", self.allowed.reread()?)];
+        if self.hooks.check_some() {
+            altered.push(("interfaces", self.interfaces.reread()?));
+            self.rounds = self.rounds.wrapping_add(1);
+            if self.rounds.is_multiple_of(ROUNDS_PER_SURVEY) {
+                self.surveyed.clear();
             }
         }
-        self.hooks.check_all();
-        self.outdated.locations = true;
-
-        self.audits = self.audits.wrapping_add(1);
-        if self.audits.is_multiple_of(AUDITS_PER_SURVEY) {
-            self.surveyed.clear();
+        for (name, _) in altered.into_iter().filter(|&(_, altered)| altered) {
+            repairs.note(Repair::Entry, format_args!("map {name} was altered"));
         }
+
         if !self.outdated.devices
             && (mem::take(&mut self.outdated.connections)
                 || self.audits.is_multiple_of(AUDITS_PER_SWEEP))
@@ -274,6 +289,13 @@ impl PacketPath {
         if self.hooks.has_pending() {
             return tokio::task::yield_now().await;
         }
+        match self.hooks.next_due() {
+            Some(due) => drop(tokio::time::timeout_at(due.into(), self.news()).await),
+            None => self.news().await,
+        }
+    }
+
+    async fn news(&mut self) {
         let mut is_news = false;
         while !is_news {
             let take = |message| match message {
