@@ -15,7 +15,6 @@ use crate::{
     plan::{Entry, Facts, Plan},
     record::Record,
     rules::Rule,
-    system,
 };
 
 /// A first start that fails on bad input does so within this time, and has then pinned nothing.
@@ -105,16 +104,7 @@ impl Loader {
         }
         if let Some(view) = self.cluster.view(&self.rules) {
             let last = self.record.plan.as_ref();
-            let accepted = last
-                .iter()
-                .flat_map(|plan| plan.backends())
-                .map(|backend| backend.uid.clone());
-            let facts = Facts {
-                api_server: self.api_server,
-                boot: system::boot_time(),
-                accepted: accepted.collect(),
-            };
-            let plan = Plan::new(&self.rules, &view, &facts);
+            let plan = Plan::new(&self.rules, &view, &Facts::now(self.api_server, last));
             changes::log_plan(last.filter(|_| self.has_view), &plan);
             if last != Some(&plan) {
                 self.redirects = Some(redirects(&plan));

@@ -34,6 +34,18 @@ pub struct Facts {
     pub accepted: BTreeSet<String>,
 }
 
+impl Facts {
+    /// Reads the clock, so that [`Plan::new`] need not.
+    pub fn now(api_server: ApiServer, last: Option<&Plan>) -> Self {
+        let backends = last.into_iter().flat_map(Plan::backends);
+        Self {
+            api_server,
+            boot: crate::system::boot_time(),
+            accepted: backends.map(|backend| backend.uid.clone()).collect(),
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     /// Sorted by frontend, with each frontend once.

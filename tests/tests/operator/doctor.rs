@@ -53,10 +53,19 @@ fn it_tells_a_missing_agent_from_one_that_does_not_listen() {
         &["no agent", "no pod in namespace consul"],
     );
 
-    node.agent().ports(&[8501, 8502]).start();
-    let failed = failures(node.launch().doctor());
-    assert_says(&failed, &[":8500/tcp", "refused", "listens on its pod IP"]);
-    assert!(!failed.contains(":8501"), "{failed}");
+    let agent = node.agent().ports(&[8501, 8502]).silent().start();
+    let _https = agent.serve(&[8501]);
+    let doctor = node.launch().doctor();
+    assert_says(
+        &doctor.stdout,
+        &[":8500 (pod", "neither declares nor serves"],
+    );
+    let failed = failures(doctor);
+    assert_says(&failed, &[":8502/tcp", "refused", "listens on its pod IP"]);
+    assert!(
+        !failed.contains(":8500") && !failed.contains(":8501"),
+        "{failed}"
+    );
 }
 
 #[test]
