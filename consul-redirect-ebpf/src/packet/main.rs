@@ -4,6 +4,10 @@
 
 #![no_std]
 #![no_main]
+#![expect(
+    clippy::needless_borrows_for_generic_args,
+    reason = "a key or a flow that is passed by value is copied to the stack, which is scarce"
+)]
 
 mod admission;
 mod flows;

@@ -213,10 +213,10 @@ impl Packet {
             self.sequence = u32::from_be_bytes(header.seq);
             self.acknowledged = u32::from_be_bytes(header.ack_seq);
             self.flags = TcpFlags(
-                header.fin() as u8 * TcpFlags::FIN
-                    | header.syn() as u8 * TcpFlags::SYN
-                    | header.rst() as u8 * TcpFlags::RST
-                    | header.ack() as u8 * TcpFlags::ACK,
+                (header.fin() as u8 * TcpFlags::FIN)
+                    | (header.syn() as u8 * TcpFlags::SYN)
+                    | (header.rst() as u8 * TcpFlags::RST)
+                    | (header.ack() as u8 * TcpFlags::ACK),
             );
             (TcpHdr::LEN as u32, 4 * u32::from(header.doff()))
         } else if self.piece == Piece::First || skb.is_aggregate() {

@@ -1,10 +1,14 @@
 //! Detects the tc programs of CNIs that the packet path cannot work beside.
 
-use std::{cell::OnceCell, collections::BTreeMap};
+use std::{
+    cell::OnceCell,
+    collections::{BTreeMap, BTreeSet},
+};
 
+use anyhow::{Context as _, Result};
 use aya::programs::{SchedClassifier, TcAttachType, loaded_programs};
 
-use super::{clsact, hooks::Direction, netlink::Netlink};
+use super::{clsact, devices::Devices, hooks::Direction, netlink::Netlink};
 
 /// Cilium and Calico's eBPF mode hand packets straight to the pod, past the egress hook. AWS's
 /// policy agent would see replies that it never tracked.
@@ -17,16 +21,58 @@ const PREFIXES: [&str; 6] = [
     "handle_egress",
 ];
 
+/// The interfaces that were searched, and what was found.
+#[derive(Default)]
+pub struct Survey {
+    searched: BTreeSet<u32>,
+    found: BTreeMap<u32, String>,
+}
+
+impl Survey {
+    /// Searches those of `interfaces` that are new, and forgets all others.
+    pub fn update(
+        &mut self,
+        netlink: &mut Netlink,
+        devices: &Devices,
+        interfaces: &BTreeSet<u32>,
+    ) -> Result<()> {
+        if self.searched == *interfaces {
+            return Ok(());
+        }
+        let qdiscs = clsact::qdiscs(netlink).context("cannot list qdiscs")?;
+        self.found
+            .retain(|ifindex, _| interfaces.contains(ifindex) && self.searched.contains(ifindex));
+        let search = Search::default();
+        for &ifindex in interfaces.difference(&self.searched) {
+            let (name, has_qdisc) = (&devices[&ifindex].name, qdiscs.contains_key(&ifindex));
+            if let Some(program) = search.find(netlink, ifindex, name, has_qdisc) {
+                self.found.insert(ifindex, program);
+            }
+        }
+        self.searched.clone_from(interfaces);
+        Ok(())
+    }
+
+    /// Has the next update search every interface.
+    pub fn expire(&mut self) {
+        self.searched.clear();
+    }
+
+    pub fn program_on(&self, ifindex: u32) -> Option<&str> {
+        self.found.get(&ifindex).map(String::as_str)
+    }
+}
+
 /// One search through a number of interfaces.
 #[derive(Default)]
-pub struct Search {
+struct Search {
     /// The name of each loaded program, read when the first filter of another's turns up.
     names: OnceCell<BTreeMap<u32, String>>,
 }
 
 impl Search {
     /// The name of one such program on the interface.
-    pub fn find(
+    fn find(
         &self,
         netlink: &mut Netlink,
         ifindex: u32,

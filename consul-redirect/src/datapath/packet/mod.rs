@@ -1,5 +1,6 @@
 //! Loads the packet path, and follows the node's interfaces and the way to each backend.
 
+mod allowed;
 mod clsact;
 mod devices;
 mod foreign;
@@ -16,8 +17,8 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use aya::maps::{Array, HashMap, LpmTrie, MapData};
-use consul_redirect_ebpf::{AllowedKey, Backend, Interface, PortSet};
+use aya::maps::{Array, HashMap, MapData};
+use consul_redirect_ebpf::{Backend, Interface, PortSet};
 pub use hooks::remove_filters;
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
@@ -27,7 +28,9 @@ pub use roles::{InterfaceOptions, InterfaceRole};
 use serde::{Deserialize, Serialize};
 
 use self::{
+    allowed::Allowed,
     devices::{Devices, Kind},
+    foreign::Survey,
     hooks::{Direction, Hooks},
     location::Location,
     netlink::{Netlink, Notifications},
@@ -72,18 +75,15 @@ pub struct PacketPath {
     hooks: Hooks,
 
     ports: Array<MapData, PortSet>,
-    allowed: Mirror<LpmTrie<MapData, AllowedKey, u8>>,
+    allowed: Allowed,
     interfaces: Mirror<HashMap<MapData, u32, Interface>>,
     connections: sweep::Connections,
 
     devices: Devices,
     roles: BTreeMap<u32, Interface>,
     locations: BTreeMap<IpAddr, Location>,
-    ranges: BTreeMap<(AllowedKey, u32), ()>,
     written_ports: Option<PortSet>,
-    /// The interfaces that were searched for other programs, and what was found.
-    surveyed: BTreeSet<u32>,
-    incompatible: BTreeMap<u32, String>,
+    survey: Survey,
     outdated: Outdated,
     audits: u32,
     rounds: u32,
@@ -125,17 +125,15 @@ impl PacketPath {
             notifications: Notifications::subscribe().context("cannot subscribe to netlink")?,
             hooks,
             ports: object.map("ports")?,
-            allowed: Mirror::new("allowed", object.map("allowed")?)?,
+            allowed: Allowed::new(object.map("allowed")?)?,
             interfaces: Mirror::new("interfaces", object.map("interfaces")?)?,
             connections: object.map("connections")?,
             object,
             devices: Devices::new(),
             roles: BTreeMap::new(),
             locations: BTreeMap::new(),
-            ranges: BTreeMap::new(),
             written_ports: None,
-            surveyed: BTreeSet::new(),
-            incompatible: BTreeMap::new(),
+            survey: Survey::default(),
             outdated: Outdated {
                 devices: true,
                 locations: true,
@@ -205,12 +203,7 @@ impl PacketPath {
             repairs.note(Repair::Entry, format_args!("map ports was altered"));
         }
 
-        self.ranges = served().flat_map(ranges).collect();
-        // Old ranges go last, so that a change leaves no gap; but a full map must not keep them.
-        self.allowed.write(&self.ranges).or_else(|_| {
-            self.allowed.prune(&self.ranges)?;
-            self.allowed.write(&self.ranges)
-        })
+        self.allowed.write(served())
     }
 
     /// Fills in the way to the backend's address.
@@ -234,7 +227,7 @@ impl PacketPath {
 
     /// The slower work, which comes after the frontends are written.
     pub fn finish(&mut self, repairs: &mut Repairs) -> Result<()> {
-        self.allowed.prune(&self.ranges)?;
+        self.allowed.prune()?;
         let wanted = self.hooked().collect();
         // A pod has an IP in the API only once its CNI is done.
         let cni_may_be_busy = |ifindex| {
@@ -249,7 +242,8 @@ impl PacketPath {
             .want(&mut self.netlink, &wanted, cni_may_be_busy)?;
         self.hooks.work(&mut self.netlink, repairs)?;
         if !self.hooks.has_pending() {
-            self.survey(&wanted)?;
+            self.survey
+                .update(&mut self.netlink, &self.devices, &wanted)?;
             self.is_settled = true;
         }
         Ok(())
@@ -264,7 +258,7 @@ impl PacketPath {
             altered.push(("interfaces", self.interfaces.reread()?));
             self.rounds = self.rounds.wrapping_add(1);
             if self.rounds.is_multiple_of(ROUNDS_PER_SURVEY) {
-                self.surveyed.clear();
+                self.survey.expire();
             }
         }
         for (name, _) in altered.into_iter().filter(|&(_, altered)| altered) {
@@ -326,7 +320,7 @@ impl PacketPath {
             name: self.devices[&ifindex].name.clone(),
             role: self.roles[&ifindex].role.into(),
             fault: self.hooks.fault(ifindex).map(str::to_owned),
-            incompatible_program: self.incompatible.get(&ifindex).cloned(),
+            incompatible_program: self.survey.program_on(ifindex).map(str::to_owned),
         };
         self.hooked()
             .filter(|&ifindex| !self.hooks.is_waiting(ifindex))
@@ -341,45 +335,6 @@ impl PacketPath {
                 .is_some_and(|device| device.kind != Kind::Bridge)
         })
     }
-
-    fn survey(&mut self, hooked: &BTreeSet<u32>) -> Result<()> {
-        if self.surveyed == *hooked {
-            return Ok(());
-        }
-        let qdiscs = clsact::qdiscs(&mut self.netlink).context("cannot list qdiscs")?;
-        self.incompatible
-            .retain(|ifindex, _| hooked.contains(ifindex) && self.surveyed.contains(ifindex));
-        let search = foreign::Search::default();
-        for &ifindex in hooked.difference(&self.surveyed) {
-            let found = search.find(
-                &mut self.netlink,
-                ifindex,
-                &self.devices[&ifindex].name,
-                qdiscs.contains_key(&ifindex),
-            );
-            self.incompatible
-                .extend(found.map(|program| (ifindex, program)));
-        }
-        self.surveyed.clone_from(hooked);
-        Ok(())
-    }
-}
-
-/// A redirect's allowed ranges, as keys of the trie.
-fn ranges(redirect: &Redirect) -> impl Iterator<Item = ((AllowedKey, u32), ())> {
-    redirect.allow_from.iter().map(|net| {
-        let host_bits = u32::from(net.max_prefix_len() - net.prefix_len());
-        (
-            (
-                AllowedKey {
-                    frontend: redirect.frontend,
-                    caller: net.network().into(),
-                },
-                AllowedKey::BITS - host_bits,
-            ),
-            (),
-        )
-    })
 }
 
 fn address(attribute: &NeighbourAttribute) -> Option<IpAddr> {
