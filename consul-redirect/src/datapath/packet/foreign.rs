@@ -1,9 +1,6 @@
 //! Detects the tc programs of CNIs that the packet path cannot work beside.
 
-use std::{
-    cell::OnceCell,
-    collections::{BTreeMap, BTreeSet},
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context as _, Result};
 use aya::programs::{SchedClassifier, TcAttachType, loaded_programs};
@@ -42,12 +39,13 @@ impl Survey {
         let qdiscs = clsact::qdiscs(netlink).context("cannot list qdiscs")?;
         self.found
             .retain(|ifindex, _| interfaces.contains(ifindex) && self.searched.contains(ifindex));
-        let search = Search::default();
+        let suspects = Suspects::read();
         for &ifindex in interfaces.difference(&self.searched) {
-            let (name, has_qdisc) = (&devices[&ifindex].name, qdiscs.contains_key(&ifindex));
-            if let Some(program) = search.find(netlink, ifindex, name, has_qdisc) {
-                self.found.insert(ifindex, program);
+            let mut program = suspects.in_tcx(&devices[&ifindex].name);
+            if program.is_none() && qdiscs.contains_key(&ifindex) {
+                program = suspects.in_filters(netlink, ifindex);
             }
+            self.found.extend(program.map(|name| (ifindex, name)));
         }
         self.searched.clone_from(interfaces);
         Ok(())
@@ -63,54 +61,43 @@ impl Survey {
     }
 }
 
-/// One search through a number of interfaces.
-#[derive(Default)]
-struct Search {
-    /// The name of each loaded program, read when the first filter of another's turns up.
-    names: OnceCell<BTreeMap<u32, String>>,
+fn is_incompatible(name: &str) -> bool {
+    PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
-impl Search {
-    /// The name of one such program on the interface.
-    fn find(
-        &self,
-        netlink: &mut Netlink,
-        ifindex: u32,
-        name: &str,
-        has_qdisc: bool,
-    ) -> Option<String> {
-        let mut names = Vec::new();
-        for attach_type in [TcAttachType::Ingress, TcAttachType::Egress] {
-            // This fails without tcx, or without CAP_SYS_ADMIN.
-            let (_, programs) = SchedClassifier::query_tcx(name, attach_type).unwrap_or_default();
-            names.extend(
-                programs
-                    .iter()
-                    .filter_map(|program| program.name_as_str().map(str::to_owned)),
-            );
-        }
-        for direction in Direction::BOTH.into_iter().filter(|_| has_qdisc) {
-            let filters = clsact::filters(netlink, ifindex, direction).unwrap_or_default();
-            for filter in filters
-                .into_iter()
-                .filter(|filter| filter.name != direction.program())
-            {
-                // A filter's own name is free text. `tc` puts a file name there.
-                names.extend(filter.program_id.and_then(|id| self.program_name(id)));
-                names.push(filter.name);
-            }
-        }
-        names
-            .into_iter()
-            .find(|name| PREFIXES.iter().any(|prefix| name.starts_with(prefix)))
+/// The loaded programs that have such a name, by ID. Listing them takes CAP_SYS_ADMIN.
+struct Suspects(BTreeMap<u32, String>);
+
+impl Suspects {
+    fn read() -> Self {
+        let suspects = loaded_programs().flatten().filter_map(|program| {
+            let name = program.name_as_str().filter(|name| is_incompatible(name))?;
+            Some((program.id(), name.to_owned()))
+        });
+        Self(suspects.collect())
     }
 
-    fn program_name(&self, id: u32) -> Option<String> {
-        let read = || {
-            (loaded_programs().flatten())
-                .filter_map(|program| Some((program.id(), program.name_as_str()?.to_owned())))
-                .collect()
-        };
-        self.names.get_or_init(read).get(&id).cloned()
+    /// On most nodes there is no suspect, and no interface is asked.
+    fn in_tcx(&self, interface: &str) -> Option<String> {
+        [TcAttachType::Ingress, TcAttachType::Egress]
+            .into_iter()
+            .filter(|_| !self.0.is_empty())
+            .flat_map(|attach_type| {
+                SchedClassifier::query_tcx(interface, attach_type)
+                    .unwrap_or_default()
+                    .1
+            })
+            .find_map(|program| self.0.get(&program.id()).cloned())
+    }
+
+    /// A filter's own name is free text: a CNI puts its program's there, and `tc` a file's.
+    fn in_filters(&self, netlink: &mut Netlink, ifindex: u32) -> Option<String> {
+        Direction::BOTH
+            .into_iter()
+            .flat_map(|direction| clsact::filters(netlink, ifindex, direction).unwrap_or_default())
+            .find_map(|filter| {
+                let program = filter.program_id.and_then(|id| self.0.get(&id).cloned());
+                program.or(Some(filter.name).filter(|name| is_incompatible(name)))
+            })
     }
 }

@@ -187,7 +187,17 @@ impl Hooks {
         if self.pending.is_empty() {
             return Ok(());
         }
-        let qdiscs = clsact::qdiscs(netlink).context("cannot list qdiscs")?;
+        // Checking a link needs no qdisc, and the list costs more than the checks.
+        let only_links = self.uses_tcx
+            && self
+                .pending
+                .iter()
+                .all(|ifindex| !self.hooks[ifindex].is_new);
+        let qdiscs = if only_links {
+            BTreeMap::new()
+        } else {
+            clsact::qdiscs(netlink).context("cannot list qdiscs")?
+        };
         let start = Instant::now();
         // The newest first: it is a pod that is about to start.
         while start.elapsed() < TIME_SLICE
