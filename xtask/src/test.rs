@@ -70,6 +70,13 @@ impl Target {
 
     fn run(self, sh: &Shell, options: &Options) -> Result<()> {
         let mut filter = options.filter.clone();
+        // Set on the shell, from where it is handed through sudo, until the commands have run.
+        let _old_api_server = match self {
+            Self::OldApi => {
+                Some(sh.push_env("LAB_APISERVER", setup::conda::OLD_APISERVER.ensure(sh)?))
+            }
+            _ => None,
+        };
         let commands = match self {
             // Not as one workspace: its merged features would have the lab's dependencies built twice.
             Self::Unit => vec![
@@ -82,8 +89,6 @@ impl Target {
             ],
             Self::OldApi => {
                 filter = Some(format!("watch::{}", filter.unwrap_or_default()));
-                // Set on the shell, from where it is handed through sudo.
-                let _old = sh.push_env("LAB_APISERVER", setup::conda::OLD_APISERVER.ensure(sh)?);
                 vec![lab::cargo(sh, "test")?.args(["--test", "loader"])]
             }
             _ => vec![lab::cargo(sh, "test")?.args(["--test", &self.name()])],
