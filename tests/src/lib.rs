@@ -63,7 +63,7 @@ pub use node::Node;
 pub use pins::{Attached, SOCKET_PROGRAMS};
 pub use pki::{Authority, Identity};
 pub use pod::{Pod, PodBuilder};
-pub use process::{Finished, Process, Signal, finish};
+pub use process::{Finished, Process, Signal, assert_says, finish};
 pub use proxy::{Fault, FaultProxy, Request};
 pub use serde_json::{Value, json};
 pub use server::{Id, Server};

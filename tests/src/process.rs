@@ -166,6 +166,14 @@ impl Finished {
     }
 }
 
+/// Asserts that some output has each of `parts` in it.
+#[track_caller]
+pub fn assert_says(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
+    }
+}
+
 /// Runs `command` to its end. Panics if that takes longer than [`PATIENCE`](crate::PATIENCE).
 #[track_caller]
 pub fn finish(command: &mut Command) -> Finished {

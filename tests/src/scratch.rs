@@ -1,11 +1,13 @@
 //! All that a lab process holds on the machine, and its removal.
 //!
 //! That is one tmpfs with a bpffs in it, and one cgroup with every process of the lab in it. Both
-//! are named `consul-redirect-lab-<pid>`. Network namespaces have no name, and end with their users.
+//! are named `consul-redirect-lab-<pid namespace>-<pid>`. Network namespaces have no name, and end
+//! with their users.
 //!
 //! Destructors do not run for statics or after SIGKILL, so a janitor process removes both as soon
 //! as its pipe from this process closes. If the janitor was killed too, the next lab does it.
 
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Child, Command, Stdio};
@@ -17,7 +19,11 @@ use rustix::mount::{MountFlags, mount};
 
 use crate::tools;
 
-const PREFIX: &str = "consul-redirect-lab-";
+/// Containers may share a cgroup mount, and a pid means something only in its own namespace.
+static PREFIX: LazyLock<String> = LazyLock::new(|| {
+    let namespace = fs::metadata("/proc/self/ns/pid").unwrap().ino();
+    format!("consul-redirect-lab-{namespace}-")
+});
 
 /// Takes the cgroup and the directory.
 const JANITOR: &str = r#"
@@ -67,7 +73,7 @@ static SCRATCH: LazyLock<Scratch> = LazyLock::new(|| {
 
 /// The cgroup and the directory of the lab in process `pid`.
 pub fn footprint(pid: u32) -> [PathBuf; 2] {
-    [cgroup2_mount(), env::temp_dir()].map(|parent| parent.join(format!("{PREFIX}{pid}")))
+    [cgroup2_mount(), env::temp_dir()].map(|parent| parent.join(format!("{}{pid}", *PREFIX)))
 }
 
 /// A name that no other call in this process returns, such as `node-7`.
@@ -92,6 +98,15 @@ pub fn directory(prefix: &str) -> PathBuf {
 pub fn file(prefix: &str, contents: impl AsRef<[u8]>) -> PathBuf {
     let path = path(prefix);
     fs::write(&path, contents).unwrap();
+    path
+}
+
+/// A new executable file.
+pub fn executable(prefix: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+    // Another thread's fork could inherit a descriptor that is open for writing, and executing the
+    // file would then fail with ETXTBSY. So a child process writes it.
+    let (data, path) = (file(prefix, contents), path(prefix));
+    crate::finish(Command::new(tools::find("install")).args([&data, &path])).ok();
     path
 }
 
@@ -135,7 +150,7 @@ fn sweep() {
         let name = entry.file_name();
         let pid = name
             .to_str()
-            .and_then(|name| name.strip_prefix(PREFIX)?.parse::<u32>().ok());
+            .and_then(|name| name.strip_prefix(&*PREFIX)?.parse::<u32>().ok());
         if let Some(pid) = pid.filter(|pid| !Path::new(&format!("/proc/{pid}")).exists()) {
             janitor(pid).wait().unwrap();
         }

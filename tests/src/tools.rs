@@ -23,6 +23,25 @@ pub fn product() -> PathBuf {
     path
 }
 
+/// Where `cargo xtask dist` writes the file `name`: in `LAB_DIST`, or in `target/dist`.
+pub fn dist_path(name: &str) -> PathBuf {
+    let default = || workspace().join("target/dist");
+    env::var_os("LAB_DIST")
+        .map_or_else(default, PathBuf::from)
+        .join(name)
+}
+
+/// A file that `cargo xtask dist` wrote.
+pub fn dist(name: &str) -> PathBuf {
+    let path = dist_path(name);
+    assert!(
+        path.exists(),
+        "{} is missing; run `cargo xtask dist`",
+        path.display()
+    );
+    path
+}
+
 /// The API server to run: `LAB_APISERVER`, or the one in [`path`].
 pub fn api_server() -> PathBuf {
     env::var_os("LAB_APISERVER").map_or_else(|| find("kube-apiserver"), PathBuf::from)

@@ -3,10 +3,9 @@
 use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::{finish, scratch, tools};
+use crate::{scratch, tools};
 
 /// The start of a 64-bit, little-endian ELF file.
 const MAGIC: &[u8] = b"\x7fELF\x02\x01";
@@ -28,14 +27,7 @@ pub fn variant() -> &'static Path {
             }
         }
         assert!(patched > 0, "the socket programs no longer hold 127.0.0.1");
-        // Another thread's fork could inherit a descriptor that is open for writing, and executing
-        // the file would then fail with ETXTBSY. So a child process writes the executable.
-        let (data, path) = (
-            scratch::file("variant", binary),
-            scratch::path("consul-redirect"),
-        );
-        finish(Command::new(tools::find("install")).args([&data, &path])).ok();
-        path
+        scratch::executable("consul-redirect", binary)
     });
     &VARIANT
 }

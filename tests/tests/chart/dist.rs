@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use lab::{Value, finish, scratch, tools};
+use lab::{Value, assert_says, finish, scratch, tools, tools::dist};
 
-use crate::support::{IMAGE, VERSION, assert_has, consul, dist, read, stripped, template, tool};
+use crate::support::{IMAGE, VERSION, consul, read, stripped, template, tool};
 
 fn unpack(archive: &Path) -> PathBuf {
     let directory = scratch::directory("unpacked");
@@ -73,9 +73,9 @@ fn the_image_holds_only_the_binary_and_that_runs_there() {
 
     let root = unpack(&layer);
     assert!(fs::read(root.join(&entrypoint[1..])).unwrap() == fs::read(tools::product()).unwrap());
-    assert_has(
+    assert_says(
         &finish(tool("chroot").arg(root).args([entrypoint, "--version"])).ok(),
-        VERSION,
+        &[VERSION],
     );
 }
 
@@ -110,7 +110,7 @@ fn the_packaged_chart_renders_as_its_source_with_the_binarys_version() {
     ];
     let rendered = finish(tool("helm").args(flags).arg(&chart)).ok();
     assert_eq!(rendered, template("", &[]).ok());
-    assert_has(&rendered, &format!("REGISTRY/consul-redirect:{VERSION}"));
+    assert_says(&rendered, &[&format!("REGISTRY/consul-redirect:{VERSION}")]);
     let metadata = finish(tool("helm").args(["show", "chart"]).arg(chart)).ok();
-    assert_has(&metadata, &format!("\nversion: {VERSION}\n"));
+    assert_says(&metadata, &[&format!("\nversion: {VERSION}\n")]);
 }

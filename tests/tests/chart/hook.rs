@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
-use lab::{Lab, Process, Signal, Value, finish, json, tools, wait_until};
+use lab::{Lab, Process, Signal, Value, assert_says, finish, json, tools, wait_until};
 
-use crate::support::{assert_has, object, objects, pod_spec, read, strings, template, tool};
+use crate::support::{object, objects, pod_spec, read, strings, template, tool};
 
 const NAME: &str = "consul-redirect";
 
@@ -106,16 +106,16 @@ fn it_spreads_the_removal_to_all_nodes_and_waits_for_them() {
 
     release.report(2, 3, 3);
     assert!(hook.wait().success(), "{}", hook.log());
-    assert_has(&hook.log(), "nodes cleaned: 3");
+    assert_says(&hook.log(), &["nodes cleaned: 3"]);
 }
 
 #[test]
 fn ready_loaders_are_not_taken_for_clean_nodes() {
     let release = Release::on(1);
     release.pod("a", "redirect", json!({}));
-    assert_has(
+    assert_says(
         &finish(&mut release.hook(1)).error(),
-        "  a: its loader has not stopped",
+        &["  a: its loader has not stopped"],
     );
 }
 
@@ -147,9 +147,9 @@ fn it_names_each_node_that_is_not_clean_and_why() {
 fn a_missing_daemon_set_is_not_taken_for_a_clean_cluster() {
     let release = Release::on(1);
     release.lab.api().delete(&release.path());
-    assert_has(
+    assert_says(
         &finish(&mut release.hook(600)).error(),
-        "keep their redirects",
+        &["keep their redirects"],
     );
 }
 

@@ -1,8 +1,8 @@
 //! The chart and the plain manifests against a real API server, with the loader run as the chart runs it.
 
-use lab::{Lab, Reached, Value, finish, json, scratch};
+use lab::{Lab, Reached, Value, assert_says, finish, json, scratch};
 
-use crate::support::{IMAGE, assert_has, deploy, read, strings, tool_in};
+use crate::support::{IMAGE, deploy, read, strings, tool_in};
 
 fn helm(lab: &Lab, release: &str, values: &str) {
     let mut helm = tool_in(lab, "helm");
@@ -138,6 +138,6 @@ fn the_loader_works_with_the_charts_flags_and_rights_which_reach_no_further() {
     let alerts = read(deploy("chart/alerts.yaml"));
     let words = alerts.split(|c: char| !c.is_ascii_lowercase() && c != '_');
     for metric in words.filter(|word| word.starts_with("consul_redirect_")) {
-        assert_has(&metrics, &format!("# TYPE {metric} "));
+        assert_says(&metrics, &[&format!("# TYPE {metric} ")]);
     }
 }

@@ -4,11 +4,10 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use lab::{finish, scratch, tools};
+use lab::{assert_says, finish, scratch, tools, tools::dist};
 
 use crate::support::{
-    CONSUL_VERSIONS, VERSION, assert_has, consul, consul_with, deploy, dist, objects, stripped,
-    tool,
+    CONSUL_VERSIONS, VERSION, consul, consul_with, deploy, objects, stripped, tool,
 };
 
 /// Checks a Helm that has been given the post-renderer.
@@ -22,11 +21,11 @@ fn assert_strips(helm: impl Fn() -> Command) {
     let mut gossip = consul_with(helm(), "gossip=true");
     let refused = finish(&mut gossip);
     assert_eq!(refused.code, Some(1));
-    assert_has(
+    assert_says(
         &refused.stderr,
-        "error: DaemonSet consul-client needs callers",
+        &["error: DaemonSet consul-client needs callers"],
     );
-    assert_has(&refused.stderr, "allowFrom");
+    assert_says(&refused.stderr, &["allowFrom"]);
 
     let confirmed = finish(gossip.arg("--post-renderer-args=--off-node-callers-allowed")).ok();
     assert_eq!(
@@ -50,7 +49,7 @@ fn helm_4_runs_the_packaged_plugin() {
             .arg(plugin),
     )
     .ok();
-    assert_has(&finish(helm().args(["plugin", "list"])).ok(), VERSION);
+    assert_says(&finish(helm().args(["plugin", "list"])).ok(), &[VERSION]);
 
     assert_strips(|| {
         let mut helm = helm();
@@ -63,9 +62,9 @@ fn helm_4_runs_the_packaged_plugin() {
 fn helm_3_runs_the_script_with_the_binary_on_path() {
     let helm3 =
         env::var_os("LAB_HELM3").expect("LAB_HELM3 is not set; run `cargo xtask test chart`");
-    assert_has(
+    assert_says(
         &finish(tool(&helm3).args(["version", "--short"])).ok(),
-        "v3.",
+        &["v3."],
     );
     let bin = scratch::directory("bin");
     std::os::unix::fs::symlink(tools::product(), bin.join("consul-redirect")).unwrap();

@@ -1,9 +1,9 @@
 //! What the chart renders.
 
-use lab::{Value, finish, json, scratch};
+use lab::{Value, assert_says, finish, json, scratch};
 
 use crate::support::{
-    IMAGE, assert_has, deploy, object, objects, pod_spec, read, render, strings, template, tool,
+    IMAGE, deploy, object, objects, pod_spec, read, render, strings, template, tool,
 };
 
 const NAME: &str = "consul-redirect";
@@ -125,7 +125,7 @@ fn only_the_hook_may_write_and_only_while_it_runs() {
             let annotations = &role["metadata"]["annotations"];
             assert_eq!(annotations["helm.sh/hook"], "pre-delete");
             let policy = annotations["helm.sh/hook-delete-policy"].as_str().unwrap();
-            assert_has(policy, "hook-succeeded,hook-failed");
+            assert_says(policy, &["hook-succeeded,hook-failed"]);
             writers += 1;
         }
     }
@@ -141,7 +141,7 @@ fn the_capabilities_only_mode_has_no_privileged_container() {
     ] {
         let manifests = template(values, &["--kube-version", version]).ok();
         assert!(!manifests.contains("privileged: true"));
-        assert_has(&manifests, apparmor);
+        assert_says(&manifests, &[apparmor]);
         let objects = objects(&manifests);
         let loader = &pod_spec(&objects, "DaemonSet", NAME)["containers"][0];
         assert!(strings(&loader["securityContext"]["capabilities"]["add"]).contains(&"BPF"));
@@ -187,11 +187,11 @@ fn bad_values_are_refused_by_name() {
     ] {
         let refused = template(values, &[]);
         assert_eq!(refused.code, Some(1), "{values}");
-        assert_has(&refused.stderr, name);
+        assert_says(&refused.stderr, &[name]);
     }
-    assert_has(
+    assert_says(
         &template("", &["--set=image.repository="]).stderr,
-        "set image.repository",
+        &["set image.repository"],
     );
 }
 

@@ -1,10 +1,8 @@
 //! `strip-host-ports` as a filter.
 
-use lab::{finish, scratch, tools};
+use lab::{assert_says, finish, scratch, tools};
 
-use crate::support::{
-    CONSUL_VERSIONS, assert_has, consul, object, objects, render, strip, stripped, tool,
-};
+use crate::support::{CONSUL_VERSIONS, consul, object, objects, render, strip, stripped, tool};
 
 const CONFIRMED: &[&str] = &["--off-node-callers-allowed"];
 
@@ -101,9 +99,12 @@ fn exposed_gossip_stops_it_until_confirmed() {
     let refused = strip(&manifests, &[]);
     assert_eq!(refused.stdout, "");
     let message = refused.error();
-    assert_has(&message, "ports: [8500, 8502]\n  - name: consul-gossip\n");
-    assert_has(&message, "ports: [8301, 8301/udp]\n    allowFrom: [");
-    assert_has(&message, CONFIRMED[0]);
+    assert_says(
+        &message,
+        &["ports: [8500, 8502]\n  - name: consul-gossip\n"],
+    );
+    assert_says(&message, &["ports: [8301, 8301/udp]\n    allowFrom: ["]);
+    assert_says(&message, &[CONFIRMED[0]]);
 
     assert_eq!(strip(&manifests, CONFIRMED).ok(), stripped(&manifests));
 }
@@ -112,9 +113,9 @@ fn exposed_gossip_stops_it_until_confirmed() {
 fn a_mesh_stops_it_only_before_chart_1_0() {
     for like in ["v0.34", "v0.49"] {
         let manifests = consul(&format!("like={like},mesh=true,http=false,https=true"));
-        assert_has(
+        assert_says(
             &strip(&manifests, &[]).error(),
-            "ports: [8501, 8502]\n    allowFrom: [",
+            &["ports: [8501, 8502]\n    allowFrom: ["],
         );
         assert_eq!(strip(&manifests, CONFIRMED).ok(), stripped(&manifests));
     }
@@ -143,7 +144,7 @@ fn the_values_that_it_prints_suit_the_chart_and_the_loader() {
     )
     .ok();
     for part in ["discovery", "registry", "8301/udp", "10.3.0.0/16"] {
-        assert_has(&rules, part);
+        assert_says(&rules, &[part]);
     }
 }
 
@@ -175,6 +176,6 @@ fn manifests_that_it_cannot_strip_are_refused_with_the_cause() {
     for (manifests, cause) in cases {
         let refused = strip(manifests, CONFIRMED);
         assert_eq!(refused.stdout, "");
-        assert_has(&refused.error(), cause);
+        assert_says(&refused.error(), &[cause]);
     }
 }

@@ -15,20 +15,6 @@ pub fn deploy(path: &str) -> PathBuf {
     tools::workspace().join("deploy").join(path)
 }
 
-/// A file that `cargo xtask dist` wrote.
-pub fn dist(name: &str) -> PathBuf {
-    let default = || tools::workspace().join("target/dist");
-    let path = env::var_os("LAB_DIST")
-        .map_or_else(default, PathBuf::from)
-        .join(name);
-    assert!(
-        path.exists(),
-        "{} is missing; run `cargo xtask dist`",
-        path.display()
-    );
-    path
-}
-
 /// A command that sees none of the user's clusters, plugins or settings.
 pub fn tool(program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(tools::find(program));
@@ -137,9 +123,4 @@ pub fn strings(list: &Value) -> Vec<&str> {
 
 pub fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap()
-}
-
-#[track_caller]
-pub fn assert_has(text: &str, part: &str) {
-    assert!(text.contains(part), "no {part:?} in:\n{text}");
 }

@@ -29,7 +29,7 @@ fn an_unprivileged_release_copes_with_bare_unselected_and_unreachable_nodes() {
         "privileged": false,
         "nodeSelector": {"canary": "yes"},
         "maxUnavailable": "100%",
-        "uninstallHook": {"timeoutSeconds": 20},
+        "uninstallHook": {"timeoutSeconds": 35},
         "rules": [{
             "name": "consul",
             "ports": [8500, "8600/udp"],

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use lab::cluster::{BUSYBOX, Cluster, Worker};
-use lab::{Finished, Status, Value, finish, json, scratch, tools, wait_for};
+use lab::{Finished, Status, Value, finish, json, scratch, tools, tools::dist, wait_for};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The name of the release, of its namespace and of its DaemonSet.
@@ -181,18 +181,4 @@ pub fn traces(node: &Worker) -> Vec<String> {
 #[track_caller]
 pub fn assert_clean(node: &Worker) {
     assert_eq!(traces(node), [""; 0], "on {}", node.name());
-}
-
-/// A file that `cargo xtask dist` wrote.
-fn dist(name: &str) -> PathBuf {
-    let default = || tools::workspace().join("target/dist");
-    let path = env::var_os("LAB_DIST")
-        .map_or_else(default, PathBuf::from)
-        .join(name);
-    assert!(
-        path.exists(),
-        "{} is missing; run `cargo xtask dist`",
-        path.display()
-    );
-    path
 }

@@ -1,19 +1,23 @@
 //! Every fault in a seeded order, mixed with agent replacements, under continuous load.
 //!
 //! `LAB_FAULT_ROUNDS` makes the run longer, and `LAB_SEED` picks another order. A round has each
-//! fault once, and takes about twenty seconds.
+//! fault once, and takes about half a minute.
 
 use std::ops::Range;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use fastrand::Rng;
 use lab::{
-    Call, Fault, FaultProxy, Id, Lab, Load, Node, Pod, Reached, Refused, SOCKET_PROGRAMS, Signal,
+    Call, Fault, FaultProxy, Id, Lab, Launch, Load, Node, Pod, Reached, Refused, SOCKET_PROGRAMS,
+    Signal,
 };
-use lab::{eventually, tools, variant};
+use lab::{eventually, json, scratch, tools, variant};
 
 use crate::assert_in_order;
+
+const CLOSED_PORT: u16 = 9;
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -22,9 +26,12 @@ enum Step {
     SecondLoader,
     Api(Fault),
     RestartInOutage,
+    Silence,
+    RotateToken,
     RemovePin,
     DetachLink,
     DeleteEntry,
+    AlterEntry,
 }
 
 fn every_step() -> Vec<Step> {
@@ -40,9 +47,12 @@ fn every_step() -> Vec<Step> {
         Step::KillWhileStarting,
         Step::SecondLoader,
         Step::RestartInOutage,
+        Step::Silence,
+        Step::RotateToken,
         Step::RemovePin,
         Step::DetachLink,
         Step::DeleteEntry,
+        Step::AlterEntry,
     ];
     api.map(Step::Api).chain(others).collect()
 }
@@ -58,6 +68,8 @@ struct Run {
     rng: Rng,
     node: Node,
     proxy: FaultProxy,
+    launch: Launch,
+    token_file: PathBuf,
     loads: [Load; 2],
     agent: Pod,
     /// Replaced agents, which serve until their successor is applied.
@@ -75,12 +87,7 @@ impl Run {
         } else {
             tools::product()
         };
-        self.node
-            .launch()
-            .kubeconfig(self.proxy.kubeconfig())
-            .binary(binary)
-            .listen(port)
-            .spawn()
+        self.launch.clone().binary(binary).listen(port).spawn()
     }
 
     /// Replaces the agent up to twice, and does not wait for the loader.
@@ -140,6 +147,22 @@ impl Run {
                 self.proxy.wait_for_requests(since, 3, |_| true);
                 self.proxy.heal();
             }
+            Step::Silence => {
+                self.proxy.silence();
+                self.churn();
+                self.proxy
+                    .wait_for_requests(began, 1, |request| request.is_for_pods());
+            }
+            Step::RotateToken => {
+                let old = fs::read_to_string(&self.token_file).unwrap();
+                let new = node.api().admin().token;
+                fs::rename(scratch::file("token", &new), &self.token_file).unwrap();
+                self.proxy.fail(Fault::Revoked(old));
+                self.churn();
+                self.proxy.wait_for_requests(began, 1, |request| {
+                    request.is_for_pods() && request.token == new
+                });
+            }
             Step::RemovePin => {
                 let pins = node.pins();
                 fs::remove_file(self.rng.choice(&pins).unwrap()).unwrap();
@@ -159,6 +182,16 @@ impl Run {
                 node.delete_mapping((node.ip(), 8501).into());
                 self.churn();
                 eventually(|| node.mappings().len(), 3);
+                self.unmapped.push(began..Instant::now());
+            }
+            Step::AlterEntry => {
+                let altered = (
+                    (node.ip(), 8501).into(),
+                    (self.agent.ip(), CLOSED_PORT).into(),
+                );
+                node.write_mapping(altered.0, altered.1);
+                self.churn();
+                eventually(|| node.mappings().contains(&altered), false);
                 self.unmapped.push(began..Instant::now());
             }
         }
@@ -211,7 +244,13 @@ fn round(seed: u64) {
         from: Instant::now(),
         until: None,
     }];
-    node.launch().kubeconfig(proxy.kubeconfig()).start();
+    let token_file = scratch::file("token", lab.api().loader_user().token);
+    let kubeconfig = proxy.kubeconfig_with(json!({"tokenFile": token_file}));
+    let launch = node
+        .launch()
+        .kubeconfig(kubeconfig)
+        .args(["--watch-timeout=2"]);
+    launch.start();
     let loads = [
         Load::start(&node.pod(), node.ip(), 8501),
         Load::start(&node, node.ip(), 8501),
@@ -221,6 +260,8 @@ fn round(seed: u64) {
         rng,
         node,
         proxy,
+        launch,
+        token_file,
         loads,
         agent,
         leaving: Vec::new(),

@@ -180,3 +180,27 @@ fn an_unknown_layout_is_refused_and_left_working() {
     assert!(!node.pin_dir().join("v1").exists());
     assert_eq!(load.outcomes(), [Reached(agent.id())]);
 }
+
+#[test]
+fn a_pinned_map_of_another_shape_is_refused_and_the_rest_left_working() {
+    let lab = Lab::start();
+    let node = lab.node().redirecting();
+    let agent = node.agent().start();
+    node.loader().terminate();
+    let pin = node.pin("maps/frontends");
+    fs::remove_file(&pin).unwrap();
+    node.bpftool(&format!(
+        "map create {} type hash key 20 value 8 entries 8 name other flags 1",
+        pin.display()
+    ));
+    let before = node.cgroup_programs();
+
+    let message = node.launch().fail();
+
+    assert!(
+        message.contains("maps/frontends is not the map"),
+        "{message}"
+    );
+    assert_eq!(node.cgroup_programs(), before);
+    assert_eq!(node.pod().dial(node.ip(), 8501), Reached(agent.id()));
+}

@@ -79,11 +79,13 @@ fn it_deletes_nothing_outside_bpffs() {
     fs::create_dir_all(file.parent().unwrap()).unwrap();
     fs::write(&file, "precious").unwrap();
 
-    finish(
+    let message = finish(
         node.command(tools::product())
             .args(["uninstall", "--pin-dir"])
             .arg(&directory),
-    );
+    )
+    .error();
 
+    assert!(message.contains("bpffs"), "{message}");
     assert_eq!(fs::read_to_string(file).unwrap(), "precious");
 }

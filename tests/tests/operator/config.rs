@@ -4,9 +4,9 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use lab::{Lab, Load, Node, Reached, Refused, eventually, json, scratch};
+use lab::{Lab, Load, Node, Reached, Refused, assert_says, eventually, json, scratch};
 
-use crate::{assert_says, wait_for_release, warnings};
+use crate::{wait_for_release, warnings};
 
 const CONSUL: &str = "rules:\n- {name: consul, ports: [8501]}\n";
 

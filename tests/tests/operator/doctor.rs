@@ -1,8 +1,6 @@
 //! `doctor`: each failure comes with its fix.
 
-use lab::{Finished, Lab, eventually, scratch};
-
-use crate::assert_says;
+use lab::{Finished, Lab, assert_says, eventually, scratch};
 
 /// Asserts that doctor failed and that each failure has a fix. Returns the failures with their fixes.
 #[track_caller]

@@ -3,9 +3,7 @@
 use std::io::{Read as _, Write as _};
 use std::net::TcpStream;
 
-use lab::{Lab, Node, PATIENCE, Reached, Refused, Value};
-
-use crate::assert_says;
+use lab::{Lab, Node, PATIENCE, Reached, Refused, Value, assert_says};
 
 fn open(node: &Node) -> TcpStream {
     let stream = node.run(|| TcpStream::connect("127.0.0.1:9851").unwrap());

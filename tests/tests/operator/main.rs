@@ -36,10 +36,3 @@ fn warnings(holder: &Value) -> Vec<&str> {
         .map(|warning| warning["code"].as_str().unwrap())
         .collect()
 }
-
-#[track_caller]
-fn assert_says(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "no {part:?} in:\n{text}");
-    }
-}

@@ -1,8 +1,6 @@
 //! `--observe`: plans and counts, and changes no call.
 
-use lab::{Lab, Reached, Refused};
-
-use crate::assert_says;
+use lab::{Lab, Reached, Refused, assert_says};
 
 #[test]
 fn a_wrong_selector_is_counted_and_refuses_nothing() {

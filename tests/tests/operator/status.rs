@@ -1,8 +1,8 @@
 //! `status`: from "connection refused" to its cause, in one command.
 
-use lab::{Family, Fault, FaultProxy, Lab, Reached, Refused, Shape, eventually};
+use lab::{Family, Fault, FaultProxy, Lab, Reached, Refused, Shape, assert_says, eventually};
 
-use crate::{assert_says, wait_for_frontend, warnings};
+use crate::{wait_for_frontend, warnings};
 
 #[test]
 fn it_shows_where_each_frontend_goes_and_its_calls_with_or_without_the_loader() {

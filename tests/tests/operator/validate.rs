@@ -5,9 +5,7 @@ use std::os::unix::fs::PermissionsExt as _;
 use std::os::unix::process::CommandExt as _;
 use std::process::Command;
 
-use lab::{Finished, finish, scratch, tools};
-
-use crate::assert_says;
+use lab::{Finished, assert_says, finish, scratch, tools};
 
 const PLAIN: &str =
     "rules:\n  - name: consul\n    ports: [8501, 8301/udp]\n    allowFrom: [10.0.0.0/8]\n";
@@ -111,6 +109,17 @@ fn each_limit_is_stated_when_it_is_passed() {
     let many = |count, line: fn(usize) -> String| (0..count).map(line).collect::<String>();
     for (text, limit) in [
         (format!("{PLAIN}{}", "# padding\n".repeat(110_000)), "1 MiB"),
+        (
+            format!("- {}name: a{}", "{<<: ".repeat(20) + "{", "}".repeat(21)),
+            "nesting depth of 16",
+        ),
+        (
+            format!(
+                "- name: a\n  allowFrom:\n{}",
+                many(257, |n| format!("  - fd00::{n}\n"))
+            ),
+            "limit is 256",
+        ),
         (many(1025, |n| format!("- name: r{n}\n")), "1024"),
         (
             format!("- {{name: a, ports: [&p 1, {}]}}", "*p, ".repeat(1001)),

@@ -108,6 +108,9 @@ fn ranges_belong_to_their_rule_and_follow_a_reload() {
         stats
             .iter()
             .for_each(|call| call.assert_reaches(agent.id()));
+        for call in &gossip {
+            eventually(|| call.dial(), Refused);
+        }
         assert_kept_out(&gossip);
     });
 }

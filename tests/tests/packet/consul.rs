@@ -15,7 +15,7 @@ const COMPLAINTS: [&str; 3] = [
 const ALIVE: u64 = 1;
 
 fn gossip_timing() -> Value {
-    json!({"probe_interval": "500ms", "probe_timeout": "400ms"})
+    json!({"probe_interval": "1500ms", "probe_timeout": "1400ms"})
 }
 
 /// A client that advertises its node's address, as the chart's `exposeGossipPorts` has it.

@@ -2,10 +2,8 @@
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use lab::{Connection, eventually};
-use socket2::SockRef;
 
 use crate::call::Call;
 use crate::kernel::{capacity, entries};
@@ -22,9 +20,8 @@ pub fn connect_from_the_port(call: &Call) -> Connection {
 
 /// Closes with a reset, which frees the port at both ends.
 pub fn abort(connection: Connection) {
-    SockRef::from(&connection.stream)
-        .set_linger(Some(Duration::ZERO))
-        .unwrap();
+    // Closing would not do: a child that another thread has just forked may hold the socket too.
+    rustix::net::connect_unspec(&connection.stream).unwrap();
 }
 
 /// Starts a loader with two frontends for the agent's [`STATS_TARGET`]: [`STATS`], and the result.

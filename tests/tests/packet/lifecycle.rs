@@ -41,8 +41,12 @@ fn nothing_is_attached_while_no_rule_needs_it() {
         assert_eq!(attachments(&site.node), 0);
 
         fs::rename(rules(&["8301", "8301/udp"]), &file).unwrap();
-        site.node
-            .wait_for_status("UDP", |status| status.frontends().len() == 4);
+        site.node.wait_for_status("the hooks", |status| {
+            let hooked = status["interfaces"].to_string();
+            ["eth0", site.pod.interface()]
+                .iter()
+                .all(|name| hooked.contains(&format!("{name:?}")))
+        });
         assert_attached_once(site, site.attach);
         site.calls_from(&site.pod, GOSSIP)
             .iter()

@@ -70,12 +70,13 @@ fn a_new_pods_interface_gets_no_qdisc_while_its_cni_may_be_at_work() {
         let pod = site.node.sandbox();
 
         site.calls_from(&pod, STATS)[0].wait_for_udp(agent.id());
+        let took = began.elapsed();
 
         let qdiscs = site
             .node
             .sh(&format!("tc qdisc show dev {}", pod.interface()));
         assert_eq!(qdiscs.contains("clsact"), site.attach == Attach::Clsact);
-        assert!(site.attach == Attach::Tcx || began.elapsed() >= Duration::from_secs(1));
+        assert!(site.attach == Attach::Tcx || took >= Duration::from_secs(1));
     });
 }
 

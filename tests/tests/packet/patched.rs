@@ -2,10 +2,9 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::process::Command;
 use std::time::Duration;
 
-use lab::{finish, scratch, tools};
+use lab::scratch;
 
 /// How long the product keeps a flow that is not an established connection.
 pub const LIFETIME: Duration = Duration::from_secs(120);
@@ -29,11 +28,5 @@ pub fn with_lifetime(lifetime: Duration) -> PathBuf {
     for at in found {
         binary[at + 2..at + 16].copy_from_slice(&operands(lifetime));
     }
-    // A child process writes the executable, for the reason that `lab::variant` gives.
-    let (data, path) = (
-        scratch::file("patched", binary),
-        scratch::path("consul-redirect"),
-    );
-    finish(Command::new(tools::find("install")).args([&data, &path])).ok();
-    path
+    scratch::executable("consul-redirect", binary)
 }

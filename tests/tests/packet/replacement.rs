@@ -56,6 +56,10 @@ fn udp_follows_a_successor_that_has_the_same_address_and_another_mac() {
         let new = site.agent().ip(old.ip()).create();
         old.delete_object();
         site.node.wait_for_backend(&new);
+        // `status` does not show the MAC.
+        site.calls(STATS)
+            .iter()
+            .for_each(|call| call.wait_for_udp(new.id()));
 
         senders
             .iter()

@@ -27,7 +27,16 @@ fn otherwise_calls_log_nothing() {
         .args(["--log-level=debug"])
         .start()
         .terminate();
+    let can_log = || {
+        let code = node.bpftool(&format!(
+            "prog dump xlated id {}",
+            node.cgroup_programs()[0].id
+        ));
+        code.to_string().contains("ringbuf_reserve")
+    };
+    assert!(can_log());
     let loader = node.launch().start();
+    assert!(!can_log(), "the verifier removes the logging code");
     let before = loader.log();
 
     for _ in 0..50 {

@@ -1,17 +1,15 @@
 //! The size of the image.
 
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use lab::{json, tools};
 
 use crate::report::{Report, mebibytes};
 
 pub fn find() -> Result<PathBuf, String> {
-    let dist = env::var_os("LAB_DIST")
-        .map_or_else(|| tools::workspace().join("target/dist"), PathBuf::from);
     let version = env!("CARGO_PKG_VERSION");
-    let path = dist.join(format!("consul-redirect-{version}-image.tar"));
+    let path = tools::dist_path(&format!("consul-redirect-{version}-image.tar"));
     if !path.is_file() {
         return Err(format!(
             "{} is missing; run `cargo xtask dist`",
