@@ -226,8 +226,13 @@ impl<const V6: bool> Call<V6> {
     #[inline(always)]
     fn forget_origin(&self) {
         let socket = self.mptcp_parent().unwrap_or(self.socket());
-        // SAFETY: the socket is a full one. Having no record is no fault.
-        unsafe { bpf_sk_storage_delete(origins(), socket) };
+        // Few sockets have a record, and deleting costs two atomic operations even if there is none.
+        // SAFETY: the socket is a full one.
+        unsafe {
+            if !bpf_sk_storage_get(origins(), socket, ptr::null_mut(), 0).is_null() {
+                bpf_sk_storage_delete(origins(), socket);
+            }
+        }
     }
 }
 
