@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 use crate::setup::{self, Need};
 use crate::{host, lab};
@@ -77,7 +77,35 @@ impl Target {
             }
             _ => None,
         };
-        let commands = match self {
+        if self == Self::OldApi {
+            filter = Some(format!("watch::{}", filter.unwrap_or_default()));
+        }
+        if let Some(filter) = &filter
+            && !self.has_test(sh, filter)?
+        {
+            bail!("no test of {} has `{filter}` in its name", self.name());
+        }
+        let mut outcome = Ok(());
+        for cargo in self.commands(sh)? {
+            let cargo = cargo.args(["--no-fail-fast", "--"]).args(&filter);
+            outcome = outcome.and(cargo.args(&options.harness).quiet().run());
+        }
+        Ok(outcome?)
+    }
+
+    /// The harness reports success when a filter leaves it nothing to run.
+    fn has_test(self, sh: &Shell, filter: &str) -> Result<bool> {
+        for cargo in self.commands(sh)? {
+            let names = cargo.args(["--", "--list", filter]).read()?;
+            if names.lines().any(|line| line.ends_with(": test")) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn commands(self, sh: &Shell) -> Result<Vec<Cmd<'_>>> {
+        Ok(match self {
             // Not as one workspace: its merged features would have the lab's dependencies built twice.
             Self::Unit => vec![
                 cmd!(
@@ -87,18 +115,9 @@ impl Target {
                 cmd!(sh, "cargo test --locked -p lab --lib --bins"),
                 cmd!(sh, "cargo test --locked -p lab --doc"),
             ],
-            Self::OldApi => {
-                filter = Some(format!("watch::{}", filter.unwrap_or_default()));
-                vec![lab::cargo(sh, "test")?.args(["--test", "loader"])]
-            }
+            Self::OldApi => vec![lab::cargo(sh, "test")?.args(["--test", "loader"])],
             _ => vec![lab::cargo(sh, "test")?.args(["--test", &self.name()])],
-        };
-        let mut outcome = Ok(());
-        for cargo in commands {
-            let cargo = cargo.args(["--no-fail-fast", "--"]).args(&filter);
-            outcome = outcome.and(cargo.args(&options.harness).quiet().run());
-        }
-        Ok(outcome?)
+        })
     }
 }
 
