@@ -68,17 +68,7 @@ pub fn read(netlink: &mut Netlink) -> io::Result<Devices> {
         )?;
     for address in addresses {
         if let Some(device) = devices.get_mut(&address.header.index) {
-            device
-                .addresses
-                .extend(
-                    address
-                        .attributes
-                        .iter()
-                        .filter_map(|attribute| match attribute {
-                            AddressAttribute::Address(ip) | AddressAttribute::Local(ip) => Some(ip),
-                            _ => None,
-                        }),
-                );
+            device.addresses.extend(ips(&address));
         }
     }
     let routes = netlink.dump(
@@ -95,6 +85,13 @@ pub fn read(netlink: &mut Netlink) -> io::Result<Devices> {
         }
     }
     Ok(devices)
+}
+
+fn ips(address: &AddressMessage) -> impl Iterator<Item = &IpAddr> {
+    (address.attributes.iter()).filter_map(|attribute| match attribute {
+        AddressAttribute::Address(ip) | AddressAttribute::Local(ip) => Some(ip),
+        _ => None,
+    })
 }
 
 fn device(link: LinkMessage) -> Device {
@@ -188,10 +185,59 @@ fn evidence(route: &RouteMessage) -> Vec<(u32, Leads)> {
     interfaces.into_iter().map(|index| (index, leads)).collect()
 }
 
-/// Whether adding or removing `route` could change a role. Most routes of a large cluster lead to
-/// other nodes, through an interface that is already known to lead away.
-pub fn matters(route: &RouteMessage, devices: &Devices) -> bool {
-    evidence(route).iter().any(|(index, leads)| {
-        *leads == Leads::ToHost || devices.get(index).is_none_or(|device| !device.leads_away)
-    })
+/// Whether a notification could change what [`read`] gives, which takes milliseconds on a full node.
+pub fn matters(notification: &Message, devices: &Devices) -> bool {
+    match notification {
+        // Most routes of a large cluster lead to other nodes, through an interface that is already
+        // known to lead away.
+        Message::NewRoute(route) | Message::DelRoute(route) => {
+            evidence(route).iter().any(|(index, leads)| {
+                *leads == Leads::ToHost
+                    || devices.get(index).is_none_or(|device| !device.leads_away)
+            })
+        }
+        // A bridge repeats a port's state when its timers fire. A port that joins or leaves is
+        // also announced as a plain link.
+        Message::NewLink(link) => link.header.interface_family != AddressFamily::Bridge,
+        // Each router advertisement renews an address.
+        Message::NewAddress(address) => devices
+            .get(&address.header.index)
+            .is_none_or(|device| ips(address).any(|ip| !device.addresses.contains(ip))),
+        _ => true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_address_that_comes_or_goes_matters() {
+        let (known, new) = (IpAddr::from([10, 0, 0, 1]), IpAddr::from([10, 0, 0, 2]));
+        let uplink = Device {
+            addresses: vec![known],
+            ..Device::default()
+        };
+        let devices = Devices::from([(2, uplink)]);
+        let address = |index, ip| {
+            let mut message = AddressMessage::default();
+            message.header.index = index;
+            message.attributes.push(AddressAttribute::Address(ip));
+            message
+        };
+
+        assert!(!matters(&Message::NewAddress(address(2, known)), &devices));
+        assert!(matters(&Message::NewAddress(address(2, new)), &devices));
+        assert!(matters(&Message::NewAddress(address(3, known)), &devices));
+        assert!(matters(&Message::DelAddress(address(2, known)), &devices));
+    }
+
+    #[test]
+    fn a_link_matters_and_its_state_as_a_bridge_port_does_not() {
+        let mut link = LinkMessage::default();
+        assert!(matters(&Message::NewLink(link.clone()), &Devices::new()));
+
+        link.header.interface_family = AddressFamily::Bridge;
+        assert!(!matters(&Message::NewLink(link), &Devices::new()));
+    }
 }

@@ -302,8 +302,7 @@ impl PacketPath {
                     self.outdated.locations |= is_backend;
                     is_news |= is_backend;
                 }
-                Some(Message::NewRoute(route) | Message::DelRoute(route))
-                    if !devices::matters(&route, &self.devices) => {}
+                Some(other) if !devices::matters(&other, &self.devices) => {}
                 _ => (self.outdated.devices, is_news) = (true, true),
             };
             self.notifications.receive(take).await;
