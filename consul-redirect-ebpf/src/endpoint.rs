@@ -125,10 +125,6 @@ impl Endpoint {
     pub fn from_socket(address: SocketAddr, protocol: Protocol) -> Self {
         Self::new(address.ip().into(), Port::new(address.port()), protocol)
     }
-
-    pub fn socket(&self) -> SocketAddr {
-        SocketAddr::new(self.address.into(), self.port.number())
-    }
 }
 
 /// An Ethernet address. All zeros means unknown.

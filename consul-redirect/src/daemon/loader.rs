@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use super::{Snapshot, changes};
 use crate::{
     cluster::{Access, ApiServer, Cluster},
-    datapath::{Datapath, Redirect},
+    datapath::Datapath,
     plan::{Entry, Facts, Plan},
     record::Record,
     rules::Rule,
@@ -30,8 +30,6 @@ pub struct Loader {
     record: Record,
     /// The record as it is in the pin directory.
     stored: Option<Arc<Record>>,
-    /// The plan in the datapath's terms. With none, whatever is attached is left alone.
-    redirects: Option<Vec<Redirect>>,
     has_view: bool,
     is_dirty: bool,
     apply_errors: u64,
@@ -65,7 +63,6 @@ impl Loader {
             api_server,
             rules,
             next_rules: None,
-            redirects: last.plan.as_ref().map(redirects),
             record: Record {
                 version: crate::VERSION.to_owned(),
                 node: access.node_name.clone(),
@@ -107,7 +104,6 @@ impl Loader {
             let plan = Plan::new(&self.rules, &view, &Facts::now(self.api_server, last));
             changes::log_plan(last.filter(|_| self.has_view), &plan);
             if last != Some(&plan) {
-                self.redirects = Some(redirects(&plan));
                 self.record.plan = Some(plan);
                 self.is_dirty = true;
             }
@@ -150,10 +146,12 @@ impl Loader {
     pub fn commit(&mut self) {
         // The record goes first. Were it behind the maps, a successor would put an old backend back.
         self.store();
+        // With no plan, whatever is attached is left alone.
         if std::mem::take(&mut self.is_dirty)
-            && let Some(redirects) = &self.redirects
+            && let Some(plan) = &self.record.plan
         {
-            let applied = self.datapath.apply(redirects);
+            let redirects: Vec<_> = plan.entries.iter().filter_map(Entry::redirect).collect();
+            let applied = self.datapath.apply(&redirects);
             self.apply_errors += u64::from(applied.is_err());
             self.record.apply_error = applied.err().map(|error| format!("{error:#}"));
             self.record.interfaces = self.datapath.interfaces();
@@ -215,8 +213,4 @@ impl Loader {
             waiting_for,
         }
     }
-}
-
-fn redirects(plan: &Plan) -> Vec<Redirect> {
-    plan.entries.iter().filter_map(Entry::redirect).collect()
 }

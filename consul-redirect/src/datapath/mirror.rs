@@ -9,6 +9,8 @@ use aya::{
     util::nr_cpus,
 };
 
+use super::{Repair, Repairs};
+
 /// The three things that a [`Mirror`] does to a map.
 pub trait Store {
     type Key: Copy + Ord;
@@ -28,26 +30,21 @@ pub struct Mirror<S: Store> {
 
 impl<S: Store> Mirror<S> {
     pub fn new(name: &'static str, store: S) -> Result<Self> {
-        let mut mirror = Self {
-            name,
-            store,
-            known: BTreeMap::new(),
-        };
-        mirror.reread()?;
-        Ok(mirror)
+        let known = read(name, &store)?;
+        Ok(Self { name, store, known })
     }
 
     pub fn get(&self, key: &S::Key) -> Option<&S::Value> {
         self.known.get(key)
     }
 
-    /// Returns whether someone else had changed the map. The next write puts it right.
-    pub fn reread(&mut self) -> Result<bool> {
-        let actual = self
-            .store
-            .read()
-            .with_context(|| format!("cannot read map {}", self.name))?;
-        Ok(std::mem::replace(&mut self.known, actual) != self.known)
+    /// Notes a repair if someone else has changed the map. The next write puts it right.
+    pub fn audit(&mut self, repairs: &mut Repairs) -> Result<()> {
+        let actual = read(self.name, &self.store)?;
+        if std::mem::replace(&mut self.known, actual) != self.known {
+            repairs.note(Repair::Entry, format_args!("map {} was altered", self.name));
+        }
+        Ok(())
     }
 
     /// Writes each entry that differs, in one update each.
@@ -82,6 +79,12 @@ impl<S: Store> Mirror<S> {
         }
         Ok(())
     }
+}
+
+fn read<S: Store>(name: &str, store: &S) -> Result<BTreeMap<S::Key, S::Value>> {
+    store
+        .read()
+        .with_context(|| format!("cannot read map {name}"))
 }
 
 fn is_absent(error: &MapError) -> bool {

@@ -112,7 +112,6 @@ pub struct Datapath {
 impl Datapath {
     /// Takes the pin directory and loads the socket path. What is attached stays as it is.
     pub fn open(options: &Options) -> Result<Self> {
-        crate::system::check_privileges()?;
         crate::system::raise_limits();
         let cgroup = Cgroup::find(options.cgroup.as_deref())?;
         let pins = Pins::new(&options.pin_dir.path)?;
@@ -216,15 +215,8 @@ impl Datapath {
             return Ok(());
         }
         self.socket.object.ensure_pins(&mut self.repairs)?;
-        for (name, altered) in [
-            ("frontends", self.frontends.reread()?),
-            ("counters", self.counters.reread()?),
-        ] {
-            if altered {
-                self.repairs
-                    .note(Repair::Entry, format_args!("map {name} was altered"));
-            }
-        }
+        self.frontends.audit(&mut self.repairs)?;
+        self.counters.audit(&mut self.repairs)?;
         self.cgroup = Cgroup::open(&self.cgroup.path)?;
         self.socket.attach(&self.cgroup, &mut self.repairs)?;
         self.packet

@@ -6,7 +6,7 @@ use anyhow::Result;
 use aya::maps::{LpmTrie, MapData};
 use consul_redirect_ebpf::AllowedKey;
 
-use crate::datapath::{Redirect, mirror::Mirror};
+use crate::datapath::{Redirect, Repairs, mirror::Mirror};
 
 type Trie = LpmTrie<MapData, AllowedKey, u8>;
 
@@ -38,9 +38,8 @@ impl Allowed {
         self.map.prune(&self.wanted)
     }
 
-    /// Returns whether someone else had changed the map.
-    pub fn reread(&mut self) -> Result<bool> {
-        self.map.reread()
+    pub fn audit(&mut self, repairs: &mut Repairs) -> Result<()> {
+        self.map.audit(repairs)
     }
 }
 

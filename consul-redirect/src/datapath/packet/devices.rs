@@ -44,7 +44,7 @@ pub struct Device {
 
 pub type Devices = BTreeMap<u32, Device>;
 
-pub fn links(netlink: &mut Netlink) -> io::Result<Devices> {
+fn links(netlink: &mut Netlink) -> io::Result<Devices> {
     let mut request = LinkMessage::default();
     request
         .attributes

@@ -253,16 +253,13 @@ impl PacketPath {
         self.object.ensure_pins(repairs)?;
         self.outdated.locations = true;
         self.audits = self.audits.wrapping_add(1);
-        let mut altered = vec![("allowed", self.allowed.reread()?)];
+        self.allowed.audit(repairs)?;
         if self.hooks.check_some() {
-            altered.push(("interfaces", self.interfaces.reread()?));
+            self.interfaces.audit(repairs)?;
             self.rounds = self.rounds.wrapping_add(1);
             if self.rounds.is_multiple_of(ROUNDS_PER_SURVEY) {
                 self.survey.expire();
             }
-        }
-        for (name, _) in altered.into_iter().filter(|&(_, altered)| altered) {
-            repairs.note(Repair::Entry, format_args!("map {name} was altered"));
         }
 
         if !self.outdated.devices
