@@ -6,11 +6,19 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
 
 use crate::api_server::{ADMIN_TOKEN, LOADER_TOKEN};
 use crate::{API_PORT, API_V4, Authority, Host, Response, Value, json, scratch, wait_until};
 
 const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
+
+/// The present, as the API writes it: in whole seconds.
+pub fn timestamp() -> String {
+    let now = OffsetDateTime::now_utc().replace_nanosecond(0).unwrap();
+    now.format(&Rfc3339).unwrap()
+}
 
 /// Acts as the cluster's administrator. Paths are like `/api/v1/namespaces/consul/services`.
 #[derive(Clone)]
@@ -45,19 +53,28 @@ impl Api {
         path: &str,
         body: Option<&Value>,
     ) -> io::Result<Response> {
+        let request = Self::admin_request(method, path, body);
+        self.hub.run(|| Response::read(self.client.run(request)))
+    }
+
+    /// The request that [`Self::try_request`] sends, for a client in the hub.
+    pub fn admin_request(
+        method: &str,
+        path: &str,
+        body: Option<&Value>,
+    ) -> ureq::http::Request<String> {
         let kind = if method == "PATCH" {
             "application/merge-patch+json"
         } else {
             "application/json"
         };
-        let request = ureq::http::Request::builder()
+        ureq::http::Request::builder()
             .method(method)
             .uri(format!("https://{API_V4}:{API_PORT}{path}"))
             .header("Authorization", format!("Bearer {ADMIN_TOKEN}"))
             .header("Content-Type", kind)
             .body(body.map(Value::to_string).unwrap_or_default())
-            .unwrap();
-        self.hub.run(|| Response::read(self.client.run(request)))
+            .unwrap()
     }
 
     /// Sends one request, asserts success, and returns the answer.

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -116,6 +117,22 @@ pub fn ask(
     (answer == payload)
         .then_some((greeting, from))
         .ok_or_else(|| io::Error::other("the echo differs"))
+}
+
+/// `setsockopt`, for the options that socket2 lacks.
+pub fn set_option(socket: &impl AsRawFd, level: libc::c_int, name: libc::c_int, value: &[u8]) {
+    let length = value.len() as libc::socklen_t;
+    // SAFETY: the kernel reads `length` bytes of `value`.
+    let result = unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            level,
+            name,
+            value.as_ptr().cast(),
+            length,
+        )
+    };
+    assert_eq!(result, 0, "setsockopt: {}", io::Error::last_os_error());
 }
 
 /// An HTTP response.

@@ -72,6 +72,12 @@ impl Host {
         &self.ips
     }
 
+    /// The addresses of a dual-stack host, and then its IPv4 address as a JVM would dial it.
+    pub fn ips_and_mapped(&self) -> [IpAddr; 3] {
+        let mapped = format!("::ffff:{}", self.ip()).parse().unwrap();
+        [self.ip(), self.ipv6(), mapped]
+    }
+
     /// The cgroup that its threads and commands join.
     pub fn cgroup(&self) -> &Cgroup {
         &self.cgroup

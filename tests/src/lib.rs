@@ -48,11 +48,11 @@ mod variant;
 pub mod vm;
 mod wait;
 
-pub use api::{Api, User};
+pub use api::{Api, User, timestamp};
 pub use api_server::{API_PORT, API_V4, API_V6, ApiServer};
 pub use cgroup::Cgroup;
 pub use consul::{Consul, ConsulBuilder};
-pub use dial::{Connection, Greeting, Outcome, Outcome::*, Response, ask};
+pub use dial::{Connection, Greeting, Outcome, Outcome::*, Response, ask, set_option};
 pub use host::Host;
 pub use lab::Lab;
 pub use load::{Call, Load};

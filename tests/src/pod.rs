@@ -5,10 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
-
-use crate::{Api, Id, Node, Sandbox, Server, Value, json, scratch};
+use crate::{Api, Id, Node, Sandbox, Server, Value, json, scratch, timestamp};
 
 type Edit = Box<dyn FnOnce(&mut Value)>;
 
@@ -200,11 +197,7 @@ impl PodBuilder {
     }
 
     fn object(&self, sandbox: &Sandbox) -> Value {
-        let now = OffsetDateTime::now_utc()
-            .replace_nanosecond(0)
-            .unwrap()
-            .format(&Rfc3339)
-            .unwrap();
+        let now = timestamp();
         let ips: Vec<_> = sandbox.ips().iter().map(|ip| json!({"ip": ip})).collect();
         json!({
             "metadata": {"name": self.name, "labels": self.labels},

@@ -73,13 +73,11 @@ impl Target {
         // Set on the shell, from where it is handed through sudo, until the commands have run.
         let _old_api_server = match self {
             Self::OldApi => {
+                filter = Some(format!("watch::{}", filter.unwrap_or_default()));
                 Some(sh.push_env("LAB_APISERVER", setup::conda::OLD_APISERVER.ensure(sh)?))
             }
             _ => None,
         };
-        if self == Self::OldApi {
-            filter = Some(format!("watch::{}", filter.unwrap_or_default()));
-        }
         if let Some(filter) = &filter
             && !self.has_test(sh, filter)?
         {

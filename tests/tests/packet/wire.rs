@@ -1,29 +1,13 @@
 //! What is hard about rewriting packets: fragments, path MTU, options and checksums.
 
-use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 
 use ipnet::IpNet;
-use lab::{Cgroup, Host, Pod, Refused, Shape, eventually};
+use lab::{Cgroup, Host, Pod, Refused, Shape, eventually, set_option};
 
 use crate::call::Call;
 use crate::site::{GOSSIP, STATS, Site, allow, on_every_site};
-
-fn set_option(socket: &impl AsRawFd, level: libc::c_int, name: libc::c_int, value: &[u8]) {
-    let length = value.len() as libc::socklen_t;
-    // SAFETY: the kernel reads `length` bytes of `value`.
-    let result = unsafe {
-        libc::setsockopt(
-            socket.as_raw_fd(),
-            level,
-            name,
-            value.as_ptr().cast(),
-            length,
-        )
-    };
-    assert_eq!(result, 0, "setsockopt: {}", io::Error::last_os_error());
-}
 
 /// Makes every host compute and verify checksums. A veth otherwise carries packets that have none.
 fn turn_offload_off(site: &Site, agent: &Pod) {

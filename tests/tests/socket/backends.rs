@@ -1,23 +1,14 @@
 //! Which pod becomes the backend.
 
-use lab::{Family, Lab, Node, Pod, Reached, Refused, Shape, Value, json, wait_until};
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
+use lab::{Family, Lab, Node, Pod, Reached, Refused, Shape, Value, json, timestamp, wait_until};
 
 const BEFORE_BOOT: &str = "2001-01-01T00:00:00Z";
 
 /// Waits until a pod created now is newer than `pod`. Creation times are whole seconds.
 fn let_age(node: &Node, pod: &Pod) {
     let object = node.api().get(&pod.path());
-    let now = || {
-        OffsetDateTime::now_utc()
-            .replace_nanosecond(0)
-            .unwrap()
-            .format(&Rfc3339)
-            .unwrap()
-    };
     wait_until("the next second", || {
-        object["metadata"]["creationTimestamp"] != now()
+        object["metadata"]["creationTimestamp"] != timestamp()
     });
 }
 

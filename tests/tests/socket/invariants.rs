@@ -93,8 +93,7 @@ fn with_no_agent_a_call_is_refused_and_does_not_reach_a_host_listener() {
     assert_eq!(pod.dial(node.ip(), 8501), Reached(listener.id()));
 
     let node = node.redirecting();
-    let mapped = format!("::ffff:{}", node.ip()).parse().unwrap();
-    for ip in [node.ip(), node.ipv6(), mapped] {
+    for ip in node.ips_and_mapped() {
         assert_eq!(pod.dial(ip, 8501), Refused);
         assert_eq!(node.dial(ip, 8501), Refused);
     }

@@ -5,8 +5,8 @@ use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
 
 use io_uring::{IoUring, opcode, types::Fd};
-use lab::{Connection, Family, Lab, Node, Pod, Shape, wait_until};
-use socket2::{Domain, Protocol, SockAddr, SockAddrStorage, Socket, Type};
+use lab::{Connection, Family, Lab, Node, Pod, Shape, set_option, wait_until};
+use socket2::{Domain, Protocol, SockAddr, Socket, Type};
 
 /// A dual-stack node with an agent, and a pod to call from.
 fn cluster(lab: &Lab) -> (Node, Pod, Pod) {
@@ -16,8 +16,7 @@ fn cluster(lab: &Lab) -> (Node, Pod, Pod) {
 
 /// Port 8501 of the node over IPv4, IPv6 and v4-mapped IPv6.
 fn frontends(node: &Node) -> [SocketAddr; 3] {
-    let mapped = format!("::ffff:{}", node.ip()).parse().unwrap();
-    [node.ip(), node.ipv6(), mapped].map(|ip| SocketAddr::new(ip, 8501))
+    node.ips_and_mapped().map(|ip| SocketAddr::new(ip, 8501))
 }
 
 fn stream_socket(address: SocketAddr, protocol: Protocol) -> Socket {
@@ -46,24 +45,6 @@ fn assert_redirected(connect: impl Fn(SocketAddr) -> io::Result<Socket> + Sync) 
             ErrorKind::ConnectionRefused
         );
     }
-}
-
-fn set_tcp_option(socket: &Socket, option: libc::c_int, value: libc::c_int) {
-    let (pointer, size) = (
-        (&raw const value).cast(),
-        size_of_val(&value) as libc::socklen_t,
-    );
-    // SAFETY: `pointer` is to `size` readable bytes.
-    let result =
-        unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, option, pointer, size) };
-    assert_eq!(result, 0, "{}", io::Error::last_os_error());
-}
-
-/// Dissolves a connection, so that the socket can make another.
-fn disconnect(socket: &Socket) {
-    // SAFETY: zeroed storage is a valid address of the family AF_UNSPEC.
-    let unspecified = unsafe { SockAddr::new(SockAddrStorage::zeroed(), 28) };
-    socket.connect(&unspecified).unwrap();
 }
 
 #[test]
@@ -131,7 +112,12 @@ fn tcp_fast_open_with_data_in_the_syn() {
 
     for address in frontends(&node) {
         let socket = pod.run(|| stream_socket(address, Protocol::TCP));
-        set_tcp_option(&socket, libc::TCP_FASTOPEN_CONNECT, 1);
+        set_option(
+            &socket,
+            libc::IPPROTO_TCP,
+            libc::TCP_FASTOPEN_CONNECT,
+            &1_i32.to_ne_bytes(),
+        );
         socket.connect(&address.into()).unwrap();
         socket.send(b"early").unwrap();
         let connection = Connection::greet(socket).unwrap();
@@ -176,7 +162,7 @@ fn a_socket_that_connects_again_shows_its_new_peer() {
         for address in calls {
             socket.connect(&address.into()).unwrap();
             assert_eq!(socket.peer_addr().unwrap().as_socket(), Some(address));
-            disconnect(&socket);
+            rustix::net::connect_unspec(&socket).unwrap();
         }
     }
 }

@@ -3,9 +3,7 @@
 use std::net::IpAddr;
 use std::thread;
 
-use lab::{API_PORT, API_V4, Api, Value, json};
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
+use lab::{Api, Value, json, timestamp};
 
 pub const PODS: &str = "/api/v1/namespaces/consul/pods";
 
@@ -13,14 +11,12 @@ pub const PODS: &str = "/api/v1/namespaces/consul/pods";
 /// take longer than the request.
 pub struct Writer {
     client: ureq::Agent,
-    authorization: String,
 }
 
 impl Writer {
     pub fn with<T: Send>(api: &Api, work: impl FnOnce(&Self) -> T + Send) -> T {
         let writer = Self {
             client: api.authority().client(),
-            authorization: format!("Bearer {}", api.admin().token),
         };
         api.hub().run(|| work(&writer))
     }
@@ -46,8 +42,7 @@ impl Writer {
 
     /// Gives a pod its address and makes it ready, in one change.
     pub fn start_pod(&self, name: &str, ip: IpAddr) {
-        let now = OffsetDateTime::now_utc().replace_nanosecond(0).unwrap();
-        let now = now.format(&Rfc3339).unwrap();
+        let now = timestamp();
         let status = json!({"status": {
             "phase": "Running",
             "podIP": ip,
@@ -72,18 +67,8 @@ impl Writer {
     }
 
     fn send(&self, method: &str, path: &str, body: &Value) {
-        let kind = if method == "PATCH" {
-            "merge-patch+json"
-        } else {
-            "json"
-        };
-        let request = ureq::http::Request::builder()
-            .method(method)
-            .uri(format!("https://{API_V4}:{API_PORT}{path}"))
-            .header("Authorization", &self.authorization)
-            .header("Content-Type", format!("application/{kind}"))
-            .body(body.to_string());
-        let mut response = self.client.run(request.unwrap()).unwrap();
+        let request = Api::admin_request(method, path, Some(body));
+        let mut response = self.client.run(request).unwrap();
         let answer = response.body_mut().read_to_string().unwrap();
         assert!(response.status().is_success(), "{method} {path}: {answer}");
     }

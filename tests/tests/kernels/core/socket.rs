@@ -1,15 +1,9 @@
 //! The socket path.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use lab::vm::PortableLab;
 use lab::{Host, Reached, Refused, Shape};
-
-/// The host's addresses, and its IPv4 address as a JVM would dial it.
-fn addresses(host: &Host) -> [IpAddr; 3] {
-    let mapped = format!("::ffff:{}", host.ip()).parse().unwrap();
-    [host.ip(), host.ipv6(), mapped]
-}
 
 #[test]
 fn every_caller_reaches_the_agent_in_every_family_and_sees_what_it_dialled() {
@@ -18,7 +12,7 @@ fn every_caller_reaches_the_agent_in_every_family_and_sees_what_it_dialled() {
     let (agent, pod) = (node.agent().start(), node.pod());
 
     for caller in [&pod as &Host, &node, &agent] {
-        for ip in addresses(&node) {
+        for ip in node.ips_and_mapped() {
             let connection = caller.connect(ip, 8501).unwrap();
             assert_eq!(connection.greeting.id, agent.id());
             assert_eq!(
@@ -37,7 +31,7 @@ fn calls_are_refused_between_an_agent_and_its_successor() {
     let lab = PortableLab::start();
     let node = lab.node(Shape::Routed);
     let pod = node.pod();
-    let dial = || addresses(&node).map(|ip| pod.dial(ip, 8501));
+    let dial = || node.ips_and_mapped().map(|ip| pod.dial(ip, 8501));
     let listener = node.serve(&[8501]);
     assert_eq!(dial(), [Reached(listener.id()); 3]);
 
