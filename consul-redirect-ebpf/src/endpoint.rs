@@ -113,6 +113,12 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    pub const NONE: Self = Self::new(Address([0; 4]), Port(0), Protocol(0));
+
+    pub const fn is_none(&self) -> bool {
+        self.protocol.0 == 0
+    }
+
     pub const fn new(address: Address, port: Port, protocol: Protocol) -> Self {
         Self {
             address,
@@ -124,6 +130,12 @@ impl Endpoint {
 
     pub fn from_socket(address: SocketAddr, protocol: Protocol) -> Self {
         Self::new(address.ip().into(), Port::new(address.port()), protocol)
+    }
+}
+
+impl From<Endpoint> for SocketAddr {
+    fn from(endpoint: Endpoint) -> Self {
+        Self::new(endpoint.address.into(), endpoint.port.number())
     }
 }
 

@@ -1,13 +1,18 @@
-//! What both eBPF objects hold: the frontends, their counters, and the licence.
+//! What both eBPF objects hold: the frontends, what decides a call to one, and the licence.
 
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
-    btf_maps::{HashMap, PerCpuHashMap},
+    btf_maps::{Array, DevMapHash, HashMap, PerCpuHashMap},
+    helpers::bpf_ktime_get_ns,
     macros::btf_map,
 };
 use aya_log_ebpf::{debug, macro_support::AYA_LOG_LEVEL};
 
-use crate::{Address, Counters, Endpoint, MAX_FRONTENDS, Outcome, Target};
+use crate::{
+    Address, Backend, Counters, Endpoint, Flags, Heartbeat, MAX_FRONTENDS, Outcome, Target,
+};
+
+pub const SECOND: u64 = 1_000_000_000;
 
 /// A preallocated map reuses a replaced element at once, under a program that may still read it.
 /// Without preallocation the element stays whole until the program has returned.
@@ -18,6 +23,40 @@ static FRONTENDS: HashMap<Endpoint, Target, MAX_FRONTENDS, ON_DEMAND> = HashMap:
 
 #[btf_map(name = "counters")]
 static COUNTERS: PerCpuHashMap<Endpoint, Counters, MAX_FRONTENDS, ON_DEMAND> = PerCpuHashMap::new();
+
+/// The agents' veths, by ifindex. Nothing is ever redirected through this map. It is a device map
+/// because the kernel takes a device out of one as the device goes, with or without a loader.
+#[btf_map(name = "guards")]
+static GUARDS: DevMapHash<1024> = DevMapHash::new();
+
+#[btf_map(name = "heartbeat")]
+pub static HEARTBEAT: Array<Heartbeat, 1> = Array::new();
+
+/// `CLOCK_MONOTONIC`, in nanoseconds.
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper has no arguments.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+/// Whether there is an agent, and its interface has not gone. Its address may be another pod's then.
+#[inline(always)]
+pub fn is_present(backend: &Backend) -> bool {
+    backend.exists() && (backend.guarded == 0 || GUARDS.get_ifindex(backend.veth).is_some())
+}
+
+/// What becomes of an admitted call. `None` if the frontend stands aside.
+///
+/// Only a loader can lead a frontend to the next agent. Without one, refusing would go on for ever,
+/// and would override a hostPort that the operator has put back.
+#[inline(always)]
+pub fn decide(target: &Target) -> Option<Outcome> {
+    let has_agent = is_present(&target.backend);
+    let is_orphan = !has_agent
+        && target.flags.contains(Flags::YIELDS)
+        && HEARTBEAT.get(0).is_some_and(|beat| now() > beat.deadline);
+    (!is_orphan).then(|| Outcome::of(target, has_agent))
+}
 
 #[inline(always)]
 pub fn target(frontend: &Endpoint) -> Option<&'static Target> {

@@ -16,7 +16,7 @@ mod target;
 
 pub use endpoint::{Address, Endpoint, Mac, Port, Protocol};
 pub use flow::{AllowedKey, Flow, FlowKey, Interface, LOOPBACK_INDEX, Phase, PortSet, Role};
-pub use target::{Backend, Counters, Flags, MAX_FRONTENDS, Outcome, Target};
+pub use target::{Backend, Counters, Dial, Flags, Heartbeat, MAX_FRONTENDS, Outcome, Target};
 
 /// The size of a value in the map `report`. With the kernel's overhead, it fills 2 KiB.
 pub const REPORT_PIECE: usize = 1920;
@@ -36,6 +36,8 @@ plain_data! {
     Endpoint = 20,
     Target = 56,
     Counters = 64,
+    Heartbeat = 24,
+    Dial = 40,
     Interface = 8,
     AllowedKey = 36,
     FlowKey = 40,

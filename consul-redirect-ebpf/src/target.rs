@@ -27,7 +27,9 @@ pub struct Backend {
     pub mtu: u32,
     /// Known only on a bridge.
     pub mac: Mac,
-    pub zero: [u8; 2],
+    /// 1 if the agent is there only for as long as `veth` is in the map `guards`.
+    pub guarded: u8,
+    pub zero: u8,
 }
 
 impl Backend {
@@ -47,6 +49,10 @@ impl Flags {
     pub const PACKETS: Self = Self(2);
     /// The socket path serves the node's own network namespace only.
     pub const NODE_SOCKETS_ONLY: Self = Self(4);
+    /// Written by a loader that hooks the root cgroup's children. Release 0.1.0 does not.
+    pub const CHILD_HOOKS: Self = Self(8);
+    /// With no agent and no loader, calls go where they would without us.
+    pub const YIELDS: Self = Self(16);
 
     pub const fn contains(self, flag: Self) -> bool {
         self.0 & flag.0 != 0
@@ -89,11 +95,8 @@ impl Outcome {
     ];
 
     /// The outcome of an admitted call to `target`.
-    pub const fn of(target: &Target) -> Self {
-        match (
-            target.flags.contains(Flags::OBSERVE),
-            target.backend.exists(),
-        ) {
+    pub const fn of(target: &Target, has_agent: bool) -> Self {
+        match (target.flags.contains(Flags::OBSERVE), has_agent) {
             (false, true) => Self::Redirected,
             (false, false) => Self::Refused,
             (true, true) => Self::WouldRedirect,
@@ -120,3 +123,34 @@ impl Outcome {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters(pub [u64; Outcome::ALL.len()]);
+
+/// What the programs know of the loader. Times are `CLOCK_MONOTONIC`, in nanoseconds.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Heartbeat {
+    /// Until then, a loader is taken to be following the cluster.
+    pub deadline: u64,
+    /// When a program first met a frontend without [`Flags::CHILD_HOOKS`], or 0.
+    pub rolled_back: u64,
+    /// Identifies the pin directory, for those who find the programs and not their pins.
+    pub installation: u32,
+    pub zero: u32,
+}
+
+/// A socket's last `connect` to a frontend.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Dial {
+    pub frontend: Endpoint,
+    /// Where the program sent it.
+    pub destination: Endpoint,
+}
+
+impl Dial {
+    /// Put on a socket by the loader, this has the socket's `connect` fail before it sends anything.
+    /// `destination` then holds the address as it reached our program.
+    pub const PROBE: Self = Self {
+        frontend: Endpoint::NONE,
+        destination: Endpoint::NONE,
+    };
+}

@@ -46,6 +46,9 @@ enum Command {
     Uninstall {
         #[command(flatten)]
         pin_dir: PinDir,
+        /// The node's cgroup2 root [default: the loader's, or the topmost that is mounted]
+        #[arg(long, value_name = "PATH")]
+        cgroup: Option<PathBuf>,
     },
     #[command(flatten)]
     Ship(ship::Command),
@@ -85,11 +88,17 @@ impl Cli {
                 Ok(())
             }
             Command::Validate(flags) => print(rules::to_yaml(&flags.rules()?)?),
-            Command::Uninstall { pin_dir } => {
-                datapath::uninstall(&pin_dir.path)?;
+            Command::Uninstall { pin_dir, cgroup } => {
+                let remains = datapath::uninstall(&pin_dir.path, cgroup.as_deref())?;
+                let pin_dir = pin_dir.path.display();
+                if remains.is_empty() {
+                    return print(format_args!(
+                        "nothing of consul-redirect is left under {pin_dir}, on the cgroups or on any interface\n"
+                    ));
+                }
                 print(format_args!(
-                    "nothing of consul-redirect is left under {} or on any interface\n",
-                    pin_dir.path.display()
+                    "all under {pin_dir} is removed\nwarning: {}\n",
+                    remains.join("\nwarning: ")
                 ))
             }
             Command::Ship(command) => command.run().await,

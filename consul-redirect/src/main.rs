@@ -6,11 +6,10 @@ use clap::Parser as _;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    match consul_redirect::Cli::parse().run().await {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    let (last_words, code) = match consul_redirect::Cli::parse().run().await {
+        Ok(()) => (String::new(), ExitCode::SUCCESS),
+        Err(error) => (format!("error: {error:#}\n"), ExitCode::FAILURE),
+    };
+    consul_redirect::finish(last_words);
+    code
 }

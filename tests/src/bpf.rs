@@ -1,15 +1,17 @@
 //! The `bpf` system call, for what Debian's bpftool cannot do: tcx, and programs made on the spot.
 
 use std::ffi::CString;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use crate::{Host, scratch};
+use crate::{Cgroup, Host, scratch};
 
 const PROG_LOAD: libc::c_int = 5;
 const OBJ_PIN: libc::c_int = 6;
+const PROG_DETACH: libc::c_int = 9;
 const PROG_TEST_RUN: libc::c_int = 10;
 const PROG_GET_FD_BY_ID: libc::c_int = 13;
 const PROG_QUERY: libc::c_int = 16;
@@ -135,16 +137,39 @@ impl Host {
 
     /// The IDs of the programs on a tcx hook, in the order that they run.
     pub fn tcx_programs(&self, ifindex: u32, hook: Hook) -> Vec<u32> {
-        self.run(|| {
-            let mut ids = vec![0; 64];
-            let mut attributes = [0; 8];
-            attributes[0] = pair(ifindex, hook as u32);
-            (attributes[2], attributes[3]) = (address(ids.as_mut_ptr()), ids.len() as u64);
-            bpf(PROG_QUERY, &mut attributes).expect("query a tcx hook");
-            ids.truncate(attributes[3] as usize);
-            ids
-        })
+        self.run(|| query(ifindex, hook as u32))
     }
+}
+
+impl Cgroup {
+    /// A stand-in for Cilium's start: detaches every program from the hooks of its socket load
+    /// balancer. Returns how many there were, or the first error.
+    pub fn sweep(&self) -> io::Result<usize> {
+        // connect, sendmsg, recvmsg, getpeername and post_bind, each in both families.
+        const ATTACH_TYPES: [u32; 10] = [10, 11, 14, 15, 19, 20, 29, 30, 12, 13];
+        let cgroup = File::open(self.path())?;
+        let (target, mut detached) = (cgroup.as_raw_fd() as u32, 0);
+        for attach_type in ATTACH_TYPES {
+            for id in query(target, attach_type) {
+                let program = Program::with_id(id);
+                let mut attributes = [pair(target, program.descriptor()), attach_type.into()];
+                bpf(PROG_DETACH, &mut attributes)?;
+                detached += 1;
+            }
+        }
+        Ok(detached)
+    }
+}
+
+/// The IDs of the programs on a hook of a cgroup or an interface.
+fn query(target: u32, attach_type: u32) -> Vec<u32> {
+    let mut ids = vec![0; 64];
+    let mut attributes = [0; 8];
+    attributes[0] = pair(target, attach_type);
+    (attributes[2], attributes[3]) = (address(ids.as_mut_ptr()), ids.len() as u64);
+    bpf(PROG_QUERY, &mut attributes).expect("query a hook");
+    ids.truncate(attributes[3] as usize);
+    ids
 }
 
 /// Two 32-bit fields of `union bpf_attr`, which is written here as little-endian 64-bit words.

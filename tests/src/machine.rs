@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::net::IpAddr;
 use std::ops::Deref;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use ipnet::IpNet;
 
 use crate::network::{Subnet, bridge, mac, settle};
-use crate::{Cgroup, Host, Loader, scratch};
+use crate::{Cgroup, Host, Loader, Value, json, scratch};
 
 const BRIDGE: &str = "cni0";
 /// The bridge's number in the pods' subnet.
@@ -41,6 +41,8 @@ struct Inner {
     name: String,
     host: Host,
     root: Cgroup,
+    kubepods: Cgroup,
+    records: PathBuf,
     shape: Shape,
     pods: Subnet,
     state: Mutex<State>,
@@ -71,6 +73,8 @@ impl Machine {
         Self(Arc::new(Inner {
             name,
             host,
+            kubepods: root.child("kubepods"),
+            records: scratch::directory("records"),
             root,
             shape,
             pods,
@@ -87,9 +91,19 @@ impl Machine {
         self.0.shape
     }
 
-    /// What `--cgroup` names. The node's own processes and each pod are in children of it.
+    /// What `--cgroup` names. The node's own processes are in one child of it, and its pods in another.
     pub fn root_cgroup(&self) -> &Cgroup {
         &self.0.root
+    }
+
+    /// The child of the root that has every pod's cgroup.
+    pub fn pods_cgroup(&self) -> &Cgroup {
+        &self.0.kubepods
+    }
+
+    /// What `--cni-results` names.
+    pub fn records(&self) -> &Path {
+        &self.0.records
     }
 
     /// What `--pin-dir` names. The loader creates it.
@@ -127,7 +141,7 @@ impl Machine {
 
     /// Adds a pod's cgroup in the node's own network namespace.
     pub fn host_network_sandbox(&self) -> Sandbox {
-        let host = self.with_cgroup(self.0.root.child("pod"));
+        let host = self.with_cgroup(self.0.kubepods.child("pod"));
         Sandbox {
             host,
             machine: self.clone(),
@@ -167,7 +181,7 @@ impl Machine {
 
     fn connect(&self, member: u8) -> Sandbox {
         let pods = self.0.pods;
-        let host = Host::new(self.0.root.child("pod"), pods.ips(member));
+        let host = Host::new(self.0.kubepods.child("pod"), pods.ips(member));
         let (veth, netns) = (scratch::unique("veth"), host.netns_path());
         let mut outer = format!("link add {veth} type veth peer name eth0 netns {netns}\n");
         let mut inner = format!("link set eth0 up\n{}", settle(&["eth0"]));
@@ -238,7 +252,42 @@ impl Sandbox {
             .0
     }
 
-    /// Deletes its interface and frees its address.
+    /// What libcni records of it, as the sandbox of the pod with this UID.
+    pub fn record(&self, uid: &str) -> Value {
+        let ips = self
+            .ips()
+            .iter()
+            .map(|&ip| json!({"address": IpNet::from(ip).to_string()}));
+        let annotations = json!({"note": "private-annotation"});
+        json!({
+            "kind": "cniCacheV1",
+            "containerId": self.interface(),
+            "ifName": "eth0",
+            "networkName": "lab",
+            "cniArgs": [["IgnoreUnknown", "1"], ["K8S_POD_UID", uid]],
+            "capabilityArgs": {"io.kubernetes.cri.pod-annotations": annotations},
+            "result": {
+                "cniVersion": "1.0.0",
+                "interfaces": [
+                    {"name": self.interface()},
+                    {"name": "eth0", "sandbox": self.netns_path()},
+                ],
+                "ips": Vec::from_iter(ips),
+            },
+        })
+    }
+
+    /// Where the runtime keeps its record.
+    pub fn record_path(&self) -> PathBuf {
+        let name = format!("lab-{}-eth0", self.interface());
+        self.machine.records().join(name)
+    }
+
+    pub fn write_record(&self, uid: &str) {
+        fs::write(self.record_path(), self.record(uid).to_string()).unwrap();
+    }
+
+    /// Deletes its interface and frees its address. A record of it stays.
     pub fn unplug(&self) {
         if let Some((veth, member)) = &self.link {
             self.machine.ip_batch(&format!("link delete {veth}"));

@@ -2,12 +2,20 @@
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::{Machine, Value, finish};
+use crate::{Cgroup, Machine, Value, finish};
 
-/// The names of the socket path's programs, which are also those of their links. Sorted.
-pub const SOCKET_PROGRAMS: [&str; 4] = ["connect4", "connect6", "getpeername4", "getpeername6"];
+/// The names of the socket path's programs on the root cgroup. Sorted.
+pub const SOCKET_PROGRAMS: [&str; 4] = [
+    "getpeername4",
+    "getpeername6",
+    "root_connect4",
+    "root_connect6",
+];
+/// The same on each of the root's children.
+pub const CHILD_PROGRAMS: [&str; 4] = ["connect4", "connect6", "getpeername4", "getpeername6"];
 
 /// A program on a cgroup.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,10 +38,16 @@ impl Machine {
 
     /// The programs on the node's root cgroup, sorted by name.
     pub fn cgroup_programs(&self) -> Vec<Attached> {
-        let list = self.bpftool(&format!(
-            "cgroup show {}",
-            self.root_cgroup().path().display()
-        ));
+        self.programs_on(self.root_cgroup())
+    }
+
+    /// The programs on the cgroup above the pods', sorted by name.
+    pub fn pod_programs(&self) -> Vec<Attached> {
+        self.programs_on(self.pods_cgroup())
+    }
+
+    pub fn programs_on(&self, cgroup: &Cgroup) -> Vec<Attached> {
+        let list = self.bpftool(&format!("cgroup show {}", cgroup.path().display()));
         let mut programs: Vec<_> = (list.as_array().into_iter().flatten())
             .map(|program| Attached {
                 name: program["name"].as_str().unwrap().into(),
@@ -44,9 +58,37 @@ impl Machine {
         programs
     }
 
-    /// The path of a pin such as `maps/frontends` or `links/connect4`.
+    /// Asserts that the root, the pods' cgroup and the node's own each have every program once.
+    #[track_caller]
+    pub fn assert_hooked_once(&self) {
+        for (cgroup, expected) in [
+            (self.root_cgroup(), SOCKET_PROGRAMS),
+            (self.pods_cgroup(), CHILD_PROGRAMS),
+            (self.cgroup(), CHILD_PROGRAMS),
+        ] {
+            let names = self.programs_on(cgroup).into_iter().map(|it| it.name);
+            assert_eq!(Vec::from_iter(names), expected, "on {:?}", cgroup.path());
+        }
+    }
+
+    /// The path of a pin such as `maps/frontends`.
     pub fn pin(&self, name: &str) -> PathBuf {
         self.pin_dir().join("v1").join(name)
+    }
+
+    /// The pin of a link to a child of the root cgroup.
+    pub fn link_pin(&self, child: &Cgroup, hook: &str) -> PathBuf {
+        let id = fs::metadata(child.path()).unwrap().ino();
+        self.pin(&format!("cgroups/{id}-{hook}"))
+    }
+
+    /// Like [`Self::pins`], less the program IDs, which differ from one loader to the next.
+    pub fn pin_names(&self) -> Vec<String> {
+        let name = |pin: &PathBuf| match pin.to_str().unwrap() {
+            name if pin.starts_with(self.pin("root")) => name.rsplit_once('-').unwrap().0.into(),
+            name => name.into(),
+        };
+        self.pins().iter().map(name).collect()
     }
 
     /// Every pin under the pin directory, sorted.
@@ -87,18 +129,39 @@ impl Machine {
         ));
     }
 
+    /// Rewrites the stored plan, which must fit in one piece of the map `report` and stay so.
+    pub fn edit_checkpoint(&self, edit: impl FnOnce(String) -> String) {
+        const PIECE: usize = 1920;
+        let map = self.pin("maps/report");
+        let mut entries = self.dump("maps/report");
+        entries.sort();
+        let [(head_key, head), (key, piece)] = &mut entries[..] else {
+            panic!("the stored plan has {} pieces", entries.len() - 1);
+        };
+        let text = String::from_utf8(piece.clone()).unwrap();
+        *piece = edit(text.trim_end_matches('\0').into()).into_bytes();
+        head.splice(4..8, u32::try_from(piece.len()).unwrap().to_le_bytes());
+        assert!(piece.len() <= PIECE);
+        piece.resize(PIECE, 0);
+        for (key, value) in [(key, piece), (head_key, head)] {
+            let (map, key, value) = (map.display(), words(key), words(value));
+            self.bpftool(&format!("map update pinned {map} key {key} value {value}"));
+        }
+    }
+
     fn entries(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
-        if !self.pin("maps/frontends").exists() {
+        self.dump("maps/frontends")
+    }
+
+    fn dump(&self, map: &str) -> Vec<(Vec<u8>, Vec<u8>)> {
+        if !self.pin(map).exists() {
             return Vec::new();
         }
         let bytes = |list: &Value| {
             let byte = |hex: &Value| u8::from_str_radix(&hex.as_str().unwrap()[2..], 16).unwrap();
             list.as_array().unwrap().iter().map(byte).collect()
         };
-        let dump = self.bpftool(&format!(
-            "map dump pinned {}",
-            self.pin("maps/frontends").display()
-        ));
+        let dump = self.bpftool(&format!("map dump pinned {}", self.pin(map).display()));
         let entries = dump.as_array().unwrap().iter();
         entries
             .map(|entry| (bytes(&entry["key"]), bytes(&entry["value"])))

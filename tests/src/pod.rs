@@ -23,6 +23,7 @@ pub struct PodBuilder {
     ready: bool,
     terminating: bool,
     silent: bool,
+    recorded: bool,
     edits: Vec<Edit>,
 }
 
@@ -39,6 +40,7 @@ impl PodBuilder {
             ready: true,
             terminating: false,
             silent: false,
+            recorded: false,
             edits: Vec::new(),
         }
     }
@@ -134,6 +136,19 @@ impl PodBuilder {
         }
     }
 
+    /// Has the runtime record its sandbox. Otherwise only the API tells where the pod is.
+    pub fn recorded(self) -> Self {
+        Self {
+            recorded: true,
+            ..self
+        }
+    }
+
+    /// Gives it the status of a pod whose sandbox the kubelet has not reported yet.
+    pub fn unreported(self) -> Self {
+        self.edit(|pod| pod["status"] = json!({"phase": "Pending", "conditions": no_sandbox()}))
+    }
+
     /// Changes the Pod object, `status` included, before the API server sees it.
     pub fn edit(mut self, edit: impl FnOnce(&mut Value) + 'static) -> Self {
         self.edits.push(Box::new(edit));
@@ -187,6 +202,9 @@ impl PodBuilder {
             server,
             stopped: AtomicBool::new(false),
         }));
+        if self.recorded {
+            pod.write_record(pod.uid());
+        }
         // Before it has an IP, so that no loader ever sees it usable and not terminating.
         if self.terminating {
             pod.terminate();
@@ -228,6 +246,10 @@ impl PodBuilder {
 
 fn conditions(ready: bool) -> Value {
     json!([{"type": "Ready", "status": if ready { "True" } else { "False" }}])
+}
+
+fn no_sandbox() -> Value {
+    json!([{"type": "PodReadyToStartContainers", "status": "False"}])
 }
 
 /// Clones are the same pod. No method waits for a loader.
@@ -287,6 +309,24 @@ impl Pod {
 
     pub fn set_ready(&self, ready: bool) {
         self.patch_status(json!({"conditions": conditions(ready)}));
+    }
+
+    /// Reports its sandbox gone. As with a kubelet, the status keeps its addresses.
+    pub fn report_sandbox_gone(&self) {
+        self.patch_status(json!({"conditions": no_sandbox()}));
+    }
+
+    /// Reports its container restarted in `sandbox`.
+    pub fn report_restart_in(&self, sandbox: &Sandbox) {
+        let mut containers = self.0.api.get(&self.path())["status"]["containerStatuses"].take();
+        containers[0]["restartCount"] = json!(containers[0]["restartCount"].as_u64().unwrap() + 1);
+        let ips: Vec<_> = sandbox.ips().iter().map(|ip| json!({"ip": ip})).collect();
+        self.patch_status(json!({
+            "podIP": sandbox.ip(),
+            "podIPs": ips,
+            "conditions": conditions(true),
+            "containerStatuses": containers,
+        }));
     }
 
     /// Starts a graceful deletion that never ends. The pod goes on serving.

@@ -11,14 +11,12 @@ use aya_ebpf::{
     helpers::bpf_fib_lookup,
     macros::btf_map,
 };
-use consul_redirect_ebpf::{AllowedKey, Endpoint, FlowKey, Outcome, Role, Target, kernel};
-
-use crate::{
-    maps,
-    parse::Packet,
-    skb::{SECOND, Skb, now},
-    stack,
+use consul_redirect_ebpf::{
+    AllowedKey, Endpoint, FlowKey, Outcome, Role, Target,
+    kernel::{self, SECOND, now},
 };
+
+use crate::{maps, parse::Packet, skb::Skb, stack};
 
 /// No longer than conntrack keeps an unanswered UDP flow, since it is conntrack that we defer to.
 const BYSTANDER_LIFETIME: u64 = 30 * SECOND;

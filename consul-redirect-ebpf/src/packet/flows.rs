@@ -6,12 +6,11 @@ use aya_ebpf::{
 };
 use consul_redirect_ebpf::{
     Backend, Endpoint, Flow, FlowKey, Outcome, Phase, Protocol, Role,
-    kernel::{self, ON_DEMAND},
+    kernel::{self, ON_DEMAND, SECOND, now},
 };
 
 use crate::{
     parse::{Packet, TcpFlags},
-    skb::{SECOND, now},
     stack::copy,
 };
 

@@ -1,14 +1,12 @@
 //! Gives the later fragments of a datagram, which have no ports, the rewrite of its first.
 
 use aya_ebpf::{btf_maps::LruHashMap, macros::btf_map};
-use consul_redirect_ebpf::{Address, Protocol};
-
-use crate::{
-    Direction, Verdict,
-    parse::Packet,
-    rewrite::Rewrite,
-    skb::{SECOND, Skb, now},
+use consul_redirect_ebpf::{
+    Address, Protocol,
+    kernel::{SECOND, now},
 };
+
+use crate::{Direction, Verdict, parse::Packet, rewrite::Rewrite, skb::Skb};
 
 /// The fragments of one datagram are sent back to back.
 const LIFETIME: u64 = 2 * SECOND;

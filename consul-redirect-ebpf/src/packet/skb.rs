@@ -8,9 +8,8 @@ use core::{
 use aya_ebpf::{
     bindings::__sk_buff,
     helpers::{
-        bpf_ktime_get_ns, bpf_l3_csum_replace, bpf_l4_csum_replace, bpf_redirect,
-        bpf_redirect_neigh, bpf_redirect_peer, bpf_skb_change_type, bpf_skb_load_bytes,
-        bpf_skb_store_bytes,
+        bpf_l3_csum_replace, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh,
+        bpf_redirect_peer, bpf_skb_change_type, bpf_skb_load_bytes, bpf_skb_store_bytes,
     },
     programs::TcContext,
 };
@@ -18,17 +17,9 @@ use consul_redirect_ebpf::context;
 
 use crate::Verdict;
 
-pub const SECOND: u64 = 1_000_000_000;
 /// A bit of `tc_index`, which stays with a packet from one interface to the next. Qdiscs that read
 /// that field use its low bits.
 const TRANSLATED: u32 = 1 << 15;
-
-/// `CLOCK_MONOTONIC`, in nanoseconds.
-#[inline(always)]
-pub fn now() -> u64 {
-    // SAFETY: the helper has no arguments.
-    unsafe { bpf_ktime_get_ns() }
-}
 
 /// What replacing `old` with `new` adds to a checksum.
 #[inline(always)]

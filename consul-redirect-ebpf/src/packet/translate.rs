@@ -1,7 +1,8 @@
 //! Decides what becomes of a TCP or UDP packet. `None` leaves it untouched.
 
 use consul_redirect_ebpf::{
-    Backend, Flags, Flow, Interface, LOOPBACK_INDEX, Outcome, Phase, Role, Target, kernel,
+    Backend, Flags, Flow, Interface, LOOPBACK_INDEX, Outcome, Phase, Role, Target,
+    kernel::{self, now},
 };
 
 use crate::{
@@ -9,7 +10,7 @@ use crate::{
     flows::{self, Arrival},
     parse::{Packet, TcpFlags},
     rewrite::{Exit, Rewrite},
-    skb::{Skb, now},
+    skb::Skb,
     stack::copy,
 };
 
@@ -77,7 +78,7 @@ fn call(
     if interface.role == Role::OUTSIDE && !admission::admits(skb, packet, target) {
         return None;
     }
-    let mut outcome = Outcome::of(target);
+    let mut outcome = decide(target)?;
     if outcome == Outcome::Redirected {
         flows::see_caller(
             &mut rewrite.source,
@@ -109,7 +110,14 @@ fn call(
     Some(())
 }
 
-/// A later TCP segment from a caller. It stays with its backend, whatever the plan is by now.
+/// A function of its own, so that the keys of its lookups are not on its caller's stack.
+#[inline(never)]
+fn decide(target: &Target) -> Option<Outcome> {
+    kernel::decide(target)
+}
+
+/// A later TCP segment from a caller. It stays with its backend, whatever the plan is by now. Once
+/// that backend is gone, the segment goes on to the node, which resets the connection.
 #[inline(never)]
 fn segment(skb: Skb, interface: &Interface, packet: &Packet, rewrite: &mut Rewrite) -> Option<()> {
     let entry = flows::by_frontend(&packet.source, &packet.destination)?;
@@ -119,6 +127,9 @@ fn segment(skb: Skb, interface: &Interface, packet: &Packet, rewrite: &mut Rewri
     };
     if !arrival.matches(entry) {
         kernel::count(&packet.destination, Outcome::Spoofed);
+        return None;
+    }
+    if !kernel::is_present(&entry.backend) {
         return None;
     }
     flows::see_caller(&mut rewrite.source, &entry.backend.endpoint, entry.role);

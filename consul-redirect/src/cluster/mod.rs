@@ -1,7 +1,6 @@
 //! This node's view of the cluster: its Node, its Pods, and the Services that rules name.
 
 mod api;
-mod objects;
 mod watch;
 mod wire;
 
@@ -16,9 +15,6 @@ use std::{
 
 use anyhow::{Result, bail};
 pub use api::{Access, ApiServer, FailureKind, connect};
-#[cfg(test)]
-pub use objects::{ContainerPort, ServicePort};
-pub use objects::{Node, Pod, Service};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
@@ -27,6 +23,7 @@ use self::{
     watch::{Health, Watch, Watched},
 };
 use crate::{
+    model::view::{Node, Pod, Service, View},
     rules::{Namespace, Rule, ServiceName, Source},
     system::Uptime,
 };
@@ -49,15 +46,6 @@ impl Watched for Service {
     type Status = wire::Unread;
 }
 
-/// All that a set of rules needs to know, each part from a whole list.
-#[derive(Clone, Debug, Default)]
-pub struct View {
-    pub node: Arc<Node>,
-    pub pods: BTreeMap<Namespace, Vec<Arc<Pod>>>,
-    /// Only those that exist.
-    pub services: BTreeMap<ServiceName, Arc<Service>>,
-}
-
 /// How well the view is being kept up.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -69,6 +57,13 @@ pub struct Freshness {
     pub errors: Vec<String>,
     /// Watches that have not had their first list.
     pub waiting_for: Vec<String>,
+}
+
+impl Freshness {
+    /// Whether a change in the cluster would have been heard of.
+    pub fn is_current(&self) -> bool {
+        self.errors.is_empty() && (self.heard).is_some_and(|heard| heard.elapsed() <= self.patience)
+    }
 }
 
 pub struct Shared {
@@ -86,15 +81,15 @@ impl Shared {
 pub struct Cluster {
     shared: Arc<Shared>,
     node: Watch<Node>,
-    /// Outlasts a deleted Node object, which the kubelet will register again, at first perhaps
-    /// with no address.
-    last_node: Option<Arc<Node>>,
+    /// Outlasts a deleted Node object, which the kubelet will register again.
+    last_node: Option<Node>,
     pods: BTreeMap<Namespace, Watch<Pod>>,
     services: BTreeMap<ServiceName, Watch<Service>>,
 }
 
 impl Cluster {
-    pub fn new(access: Access) -> Self {
+    /// `last_node` holds the addresses that the Node had under an earlier loader.
+    pub fn new(access: Access, last_node: Option<Node>) -> Self {
         let subject = Subject::Node(access.node_name.clone());
         let shared = Arc::new(Shared {
             access,
@@ -104,7 +99,7 @@ impl Cluster {
         Self {
             node: Watch::start(subject, Arc::clone(&shared)),
             shared,
-            last_node: None,
+            last_node,
             pods: BTreeMap::new(),
             services: BTreeMap::new(),
         }
@@ -136,10 +131,8 @@ impl Cluster {
 
     /// `None` until every watch that `rules` need has listed.
     pub fn view(&mut self, rules: &[Rule]) -> Option<View> {
-        if let Some(node) = self.node.cache().objects.values().next()
-            && (self.last_node.is_none() || !node.addresses.is_empty())
-        {
-            self.last_node = Some(Arc::clone(node));
+        if let Some(node) = listed(&self.node)?.pop() {
+            self.last_node.get_or_insert_default().update(&node);
         }
         let mut view = View {
             node: self.last_node.clone()?,

@@ -8,8 +8,10 @@ use std::net::IpAddr;
 use k8s_openapi::apimachinery::pkg::{apis::meta::v1::Time, util::intstr::IntOrString};
 use serde::Deserialize;
 
-use super::objects;
-use crate::rules::{Labels, Protocol, TargetPort};
+use crate::{
+    model::view as objects,
+    rules::{Labels, Protocol, TargetPort},
+};
 
 /// Declares structs in which every field may be missing.
 macro_rules! sparse {
@@ -38,8 +40,13 @@ sparse! {
         pub r#continue: String,
         uid: String,
         labels: Labels,
+        annotations: Annotations,
         creation_timestamp: Option<Time>,
         deletion_timestamp: Option<Time>,
+    }
+    struct Annotations {
+        #[serde(rename = "kubernetes.io/config.mirror")]
+        mirror_of: Option<String>,
     }
     pub struct Unread {}
 
@@ -72,7 +79,7 @@ sparse! {
     }
     struct PodIp { ip: String }
     struct Condition { r#type: String, status: String }
-    struct ContainerStatus { state: ContainerState, last_state: ContainerState }
+    struct ContainerStatus { state: ContainerState, last_state: ContainerState, restart_count: u32 }
     struct ContainerState { running: Option<Run>, terminated: Option<Run> }
     struct Run { started_at: Option<Time>, finished_at: Option<Time> }
 
@@ -132,11 +139,11 @@ fn port(number: u16) -> Option<u16> {
 
 impl From<Node> for objects::Node {
     fn from(node: Node) -> Self {
-        let own = (node.status.addresses.iter())
-            .filter(|entry| matches!(entry.r#type.as_str(), "InternalIP" | "ExternalIP"));
-        Self {
-            addresses: addresses(own.map(|entry| &entry.address)),
-        }
+        let [internal, external] = ["InternalIP", "ExternalIP"].map(|kind| {
+            let entries = node.status.addresses.iter();
+            addresses(entries.filter(|it| it.r#type == kind).map(|it| &it.address))
+        });
+        Self { internal, external }
     }
 }
 
@@ -177,6 +184,9 @@ impl From<Pod> for objects::Pod {
             .flat_map(|container| [&container.state, &container.last_state])
             .flat_map(|state| state.running.iter().chain(&state.terminated))
             .flat_map(|run| run.started_at.iter().chain(&run.finished_at));
+        let condition = |kind: &str, value: &str| {
+            (status.conditions.iter()).any(|entry| entry.r#type == kind && entry.status == value)
+        };
         let terminating = metadata.deletion_timestamp.is_some();
         // Older kubelets leave such a pod in the phase Running after its IP has been released.
         let has_stopped = !status.container_statuses.is_empty()
@@ -184,6 +194,7 @@ impl From<Pod> for objects::Pod {
         Self {
             name: metadata.name,
             uid: metadata.uid,
+            static_uid: metadata.annotations.mirror_of,
             labels: metadata.labels,
             created: metadata
                 .creation_timestamp
@@ -198,14 +209,19 @@ impl From<Pod> for objects::Pod {
             ),
             ports: ports.collect(),
             host_network: spec.host_network,
-            ready: status
-                .conditions
-                .iter()
-                .any(|entry| entry.r#type == "Ready" && entry.status == "True"),
+            ready: condition("Ready", "True"),
             terminating,
             finished: matches!(status.phase.as_str(), "Succeeded" | "Failed")
                 || (terminating && has_stopped),
             last_activity: times.map(|time| time.0).max(),
+            // The condition had the second name before Kubernetes 1.28.
+            lacks_sandbox: condition("PodReadyToStartContainers", "False")
+                || condition("PodHasNetwork", "False"),
+            running_since: containers()
+                .filter_map(|container| container.state.running.as_ref()?.started_at.as_ref())
+                .map(|time| time.0)
+                .max(),
+            restarts: containers().fold(0, |sum, it| it.restart_count.saturating_add(sum)),
         }
     }
 }
@@ -253,10 +269,8 @@ mod tests {
             entry("InternalIP", "10.0.0.1"), entry("ExternalIP", "::ffff:10.0.0.1"),
         ]}}))
         .unwrap();
-        assert_eq!(
-            objects::Node::from(node).addresses,
-            [IpAddr::from([10, 0, 0, 1])]
-        );
+        let objects::Node { internal, external } = node.into();
+        assert_eq!([internal, external], [[IpAddr::from([10, 0, 0, 1])]; 2]);
     }
 
     #[test]

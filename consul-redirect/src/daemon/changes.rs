@@ -2,9 +2,9 @@
 
 use tracing::{info, warn};
 
-use crate::{
+use crate::model::{
+    checkpoint::Checkpoint,
     plan::{Decision, Entry, Plan},
-    record::Record,
 };
 
 pub fn log_plan(old: Option<&Plan>, new: &Plan) {
@@ -23,12 +23,12 @@ pub fn log_plan(old: Option<&Plan>, new: &Plan) {
     }
 }
 
-pub fn log_warnings(old: &Record, new: &Record) {
-    let all = |record: &Record| {
-        record
+pub fn log_warnings(old: &Checkpoint, new: &Checkpoint) {
+    let all = |checkpoint: &Checkpoint| {
+        checkpoint
             .warnings()
             .into_iter()
-            .chain(record.packet_path_fault())
+            .chain(checkpoint.packet_path_fault())
             .collect::<Vec<_>>()
     };
     let known = all(old);

@@ -21,14 +21,19 @@ type Labels = Vec<(&'static str, String)>;
 
 pub fn render(snapshot: &Snapshot, counters: &CounterMap) -> Result<String, fmt::Error> {
     let Snapshot {
-        record,
+        checkpoint,
         api_failures,
         repairs,
         apply_errors,
         waiting_for,
     } = snapshot;
     let mut metrics = Metrics(Registry::with_prefix("consul_redirect"));
-    let claimed = || record.entries().iter().filter(|entry| entry.is_claimed());
+    let claimed = || {
+        checkpoint
+            .entries()
+            .iter()
+            .filter(|entry| entry.is_claimed())
+    };
     let frontends = || {
         claimed().map(|entry| {
             let labels = vec![
@@ -86,7 +91,13 @@ pub fn render(snapshot: &Snapshot, counters: &CounterMap) -> Result<String, fmt:
         [(Labels::new(), *apply_errors)],
     );
 
-    let age = record
+    metrics.counters(
+        "log_lines_dropped",
+        "Lines of the log that stderr did not take",
+        [(Labels::new(), crate::logging::dropped_lines())],
+    );
+
+    let age = checkpoint
         .view
         .heard
         .map(|heard| (Labels::new(), heard.elapsed().as_secs_f64()));
@@ -95,7 +106,7 @@ pub fn render(snapshot: &Snapshot, counters: &CounterMap) -> Result<String, fmt:
         "Time since the API server last answered the quietest watch",
         age,
     );
-    let unsupported = record.packet_path_fault().map_or(0, |_| {
+    let unsupported = checkpoint.packet_path_fault().map_or(0, |_| {
         claimed().filter(|entry| entry.needs_packet_path()).count()
     });
     metrics.gauge(
@@ -106,7 +117,7 @@ pub fn render(snapshot: &Snapshot, counters: &CounterMap) -> Result<String, fmt:
     metrics.gauge(
         "config_valid",
         "Whether the config file as it now is could be read",
-        record.config_error.is_none().into(),
+        checkpoint.config_error.is_none().into(),
     );
     metrics.gauge(
         "ready",

@@ -23,7 +23,8 @@ use crate::{
     datapath::{self, CounterMap, Datapath, Repairs},
     http::{self, Reply},
     logging::LogOptions,
-    record::Record,
+    model::checkpoint::Checkpoint,
+    node::Sandboxes,
     rules::RuleFlags,
 };
 
@@ -53,7 +54,7 @@ pub struct RunFlags {
 
 /// What the HTTP server knows of the loader.
 struct Snapshot {
-    record: Arc<Record>,
+    checkpoint: Arc<Checkpoint>,
     api_failures: [u64; FailureKind::NAMES.len()],
     repairs: Repairs,
     apply_errors: u64,
@@ -68,7 +69,7 @@ pub async fn run(flags: RunFlags) -> Result<()> {
     crate::system::check_privileges()?;
     let api_server = flags.access.api_server().await?;
     flags.access.connect().await?;
-    let datapath = Datapath::open(&flags.node)?;
+    let (datapath, stored) = Datapath::open(&flags.node)?;
     let listener = (TcpListener::bind(flags.listen).await).map_err(|error| {
         anyhow!(
             "cannot listen on {}: {error}; give --listen a free address of this node",
@@ -76,8 +77,16 @@ pub async fn run(flags: RunFlags) -> Result<()> {
         )
     })?;
 
+    let sandboxes = Sandboxes::new(&flags.node.cni_results)?;
     let counters = datapath.counter_map()?;
-    let mut loader = Loader::new(&flags.access, api_server, datapath, rules);
+    let mut loader = Loader::new(
+        &flags.access,
+        api_server,
+        datapath,
+        stored,
+        sandboxes,
+        rules,
+    );
     let (snapshots, snapshot) = watch::channel(loader.snapshot());
     tokio::spawn(http::serve(listener, move |path| {
         route(path, &snapshot.borrow(), &counters)
@@ -108,9 +117,12 @@ pub async fn run(flags: RunFlags) -> Result<()> {
                 loader.replan()?;
             }
             () = loader.cluster.changed() => loader.replan()?,
-            () = loader.datapath.needs_apply() => loader.network_changed(),
+            () = loader.sandboxes.changed() => loader.replan()?,
+            () = loader.datapath.needs_apply() => loader.mark_dirty(),
         }
     }
+    loader.look_for_listeners();
+    loader.commit();
     info!("stopping; the redirects stay in place until `consul-redirect uninstall`");
     Ok(())
 }

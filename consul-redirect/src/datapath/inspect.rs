@@ -3,17 +3,27 @@
 use std::{os::fd::AsFd as _, path::Path};
 
 use anyhow::Result;
-use aya::maps::{HashMap, Map, MapData, MapError, PerCpuHashMap};
-use consul_redirect_ebpf::{Counters, Endpoint, Flags, Target};
+use aya::maps::{Array, DevMapHash, HashMap, Map, MapData, MapError, PerCpuHashMap};
+use consul_redirect_ebpf::{Counters, Endpoint, Flags, Heartbeat, Target};
 
 use super::{
     Redirect,
+    checkpoint::CheckpointMap,
+    frontends::is_beating,
+    hooks::cgroup,
     object::typed,
     pins::{Pinned, Pins},
-    report::Report,
-    socket::HOOKS,
-    sys::{self, Anchor},
 };
+use crate::{model::checkpoint::Stored, node::CgroupRef};
+
+/// What the kernel does by itself, in place of what the plan says.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lapse {
+    /// The backend's veth is gone, and calls are refused.
+    InterfaceGone,
+    /// There is no agent and no loader, and calls are left alone.
+    StandsAside,
+}
 
 pub struct CounterMap(pub(super) PerCpuHashMap<MapData, Endpoint, Counters>);
 
@@ -39,6 +49,8 @@ pub struct Inspector {
     pins: Pins,
     frontends: Option<HashMap<MapData, Endpoint, Target>>,
     counters: Option<CounterMap>,
+    guards: Option<DevMapHash<MapData>>,
+    heartbeat: Option<Array<MapData, Heartbeat>>,
 }
 
 impl Inspector {
@@ -47,6 +59,8 @@ impl Inspector {
         Ok(Self {
             frontends: open(&pins, "frontends")?,
             counters: open(&pins, "counters")?.map(CounterMap),
+            guards: open(&pins, "guards")?,
+            heartbeat: open(&pins, "heartbeat")?,
             pins,
         })
     }
@@ -55,21 +69,27 @@ impl Inspector {
         self.pins.is_locked()
     }
 
-    /// The ID of the cgroup that all of the socket path's links are attached to.
-    pub fn attached_cgroup(&self) -> Option<u64> {
-        let [first, rest @ ..] = HOOKS.map(|(name, _)| {
-            let link = Pinned::open(&self.pins.links().join(name)).ok()??;
-            match sys::link_info(link.as_fd()).ok()?.anchor? {
-                Anchor::Cgroup { id } => Some(id),
-                Anchor::Interface { .. } => None,
-            }
-        });
-        first.filter(|_| rest.iter().all(|&other| other == first))
+    /// The ID of the root cgroup under which the socket path is attached. `root` is the checkpoint's.
+    pub fn attached_cgroup(&self, root: Option<&CgroupRef>) -> Option<u64> {
+        let is_attached = |root: &&CgroupRef| cgroup::is_attached(&self.pins, root.open().as_ref());
+        (root.filter(is_attached).map(|root| root.id)).or_else(|| cgroup::released_root(&self.pins))
     }
 
     /// What the loader last stored.
-    pub fn report(&self) -> Result<Option<Vec<u8>>> {
-        Ok(open(&self.pins, "report")?.and_then(|map| Report(map).read()))
+    pub fn stored(&self) -> Result<Stored> {
+        Ok(open(&self.pins, "report")?.map_or(Stored::Absent, |map| CheckpointMap(map).read()))
+    }
+
+    /// As the programs decide it.
+    pub fn lapse(&self, frontend: &Endpoint) -> Option<Lapse> {
+        let Target { backend, flags, .. } = self.frontends.as_ref()?.get(frontend, 0).ok()?;
+        let is_gone = backend.guarded != 0
+            && flags.contains(Flags::CHILD_HOOKS)
+            && self.guards.as_ref()?.get(backend.veth, 0).is_err();
+        let is_orphan = (is_gone || !backend.exists())
+            && flags.contains(Flags::YIELDS)
+            && !is_beating(self.heartbeat.as_ref()?.get(&0, 0).ok()?);
+        (is_orphan.then_some(Lapse::StandsAside)).or(is_gone.then_some(Lapse::InterfaceGone))
     }
 
     pub fn counters(&self, frontend: &Endpoint) -> Counters {

@@ -1,6 +1,8 @@
 //! The kernel's side: programs, maps and pins. It knows nothing of Kubernetes.
 
-mod cgroup;
+mod checkpoint;
+mod frontends;
+mod hooks;
 mod inspect;
 mod link;
 mod log;
@@ -8,26 +10,37 @@ mod mirror;
 mod object;
 mod packet;
 mod pins;
-mod report;
 mod socket;
+mod strays;
 mod sys;
 mod uninstall;
 
-use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, fmt, net::SocketAddr, path::PathBuf, time::Duration};
 
-use anyhow::{Context as _, Result};
-use aya::maps::{HashMap, MapData, PerCpuHashMap};
-pub use cgroup::Cgroup;
-use consul_redirect_ebpf::{Backend, Counters, Endpoint, Flags, Target};
-pub use inspect::{CounterMap, Inspector};
-use ipnet::IpNet;
+use anyhow::{Result, bail, ensure};
+use consul_redirect_ebpf::Endpoint;
+pub use frontends::Redirect;
+pub use inspect::{CounterMap, Inspector, Lapse};
 pub use packet::{Hooked, InterfaceRole};
 pub use pins::{Pins, mount_bpffs};
-use tokio::time::{Instant, sleep_until};
+use tokio::{
+    select,
+    time::{Instant, sleep_until},
+};
 use tracing::{info, warn};
 pub use uninstall::uninstall;
 
-use self::{mirror::Mirror, packet::PacketPath, pins::Lock, report::Report, socket::SocketPath};
+use self::{
+    checkpoint::CheckpointMap, frontends::Frontends, packet::PacketPath, pins::Lock,
+    socket::SocketPath,
+};
+use crate::{
+    model::{
+        checkpoint::{Checkpoint, Stored},
+        plan::Note,
+    },
+    node::{Cgroup, CgroupRef, Topology, devices::Devices},
+};
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
@@ -52,22 +65,13 @@ pub struct Options {
     #[command(flatten)]
     pub pin_dir: PinDir,
 
+    /// Where the container runtime records its sandboxes
+    #[arg(long, env = "CNI_RESULTS", value_name = "DIR")]
+    #[arg(default_value = "/var/lib/cni/results")]
+    pub cni_results: PathBuf,
+
     #[command(flatten)]
     interfaces: packet::InterfaceOptions,
-}
-
-/// What the kernel is to do with calls to one frontend.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Redirect {
-    pub frontend: Endpoint,
-    /// `None` refuses them.
-    pub backend: Option<Endpoint>,
-    pub observe: bool,
-    /// Whether the packet path serves the frontend.
-    pub packets: bool,
-    /// Whether pods' sockets are left to the packet path.
-    pub node_sockets_only: bool,
-    pub allow_from: Vec<IpNet>,
 }
 
 #[derive(Clone, Copy)]
@@ -95,156 +99,233 @@ pub struct Datapath {
     options: Options,
     pins: Pins,
     lock: Lock,
-    cgroup: Cgroup,
-    node_netns: u64,
     socket: SocketPath,
     packet: Option<PacketPath>,
-    frontends: Mirror<HashMap<MapData, Endpoint, Target>>,
-    counters: Mirror<PerCpuHashMap<MapData, Endpoint, Counters>>,
-    report: Report,
+    frontends: Frontends,
+    checkpoint: CheckpointMap,
     /// Until the first [`Self::store`], nothing is pinned that was not already.
     is_pinned: bool,
-    is_attached: bool,
+    /// Why the pin directory cannot be used at present.
+    pin_fault: Option<String>,
+    /// The frontends that were last taken from the programs of earlier loaders.
+    enforced: BTreeSet<Endpoint>,
+    /// A frontend that another program rewrites before ours, and what it makes of it.
+    shadowed: Option<[SocketAddr; 2]>,
+    needs_check: bool,
     retry_at: Option<Instant>,
     repairs: Repairs,
 }
 
 impl Datapath {
     /// Takes the pin directory and loads the socket path. What is attached stays as it is.
-    pub fn open(options: &Options) -> Result<Self> {
+    pub fn open(options: &Options) -> Result<(Self, Stored)> {
         crate::system::raise_limits();
         let cgroup = Cgroup::find(options.cgroup.as_deref())?;
         let pins = Pins::new(&options.pin_dir.path)?;
-        let lock = lock(&pins)?;
-        let socket = SocketPath::load(&pins)?;
-        Ok(Self {
+        let lock = pins.lock()?.ok_or_else(|| taken(&pins))?;
+        let loaded = socket::load(&pins)?;
+        let (object, _) = &loaded;
+        let checkpoint = CheckpointMap(object.map("report")?);
+        let stored = checkpoint.read();
+        let datapath = Self {
             options: options.clone(),
-            node_netns: sys::netns_cookie()?,
-            frontends: Mirror::new("frontends", socket.object.map("frontends")?)?,
-            counters: Mirror::new("counters", socket.object.map("counters")?)?,
-            report: Report(socket.object.map("report")?),
+            frontends: Frontends::new(object, pins::installation(pins.root()))?,
+            socket: SocketPath::new(
+                loaded,
+                &pins,
+                cgroup,
+                stored.cgroup().and_then(CgroupRef::open),
+            )?,
+            checkpoint,
             pins,
             lock,
-            cgroup,
-            socket,
             packet: None,
             is_pinned: false,
-            is_attached: false,
+            pin_fault: None,
+            enforced: BTreeSet::new(),
+            shadowed: None,
+            needs_check: true,
             retry_at: None,
             repairs: Repairs::default(),
-        })
+        };
+        Ok((datapath, stored))
     }
 
     /// Has the kernel verify the programs, and keeps none of them.
     pub fn try_programs(pins: &Pins, with_packet_path: bool) -> Result<()> {
         crate::system::raise_limits();
-        SocketPath::load(pins)?;
+        socket::load(pins)?;
         if with_packet_path {
             packet::try_programs(pins)?;
         }
         Ok(())
     }
 
-    /// The document that the last loader stored.
-    pub fn stored(&self) -> Option<Vec<u8>> {
-        self.report.read()
+    pub fn has_checkpoint(&self) -> bool {
+        self.checkpoint.document().is_some()
     }
 
-    /// Keeps a document for `status`, and for the next loader.
-    pub fn store(&mut self, document: &[u8]) -> Result<()> {
-        let written = self.report.write(document);
+    /// Keeps a checkpoint for `status`, and for the next loader.
+    pub fn store(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let written = self.checkpoint.write(checkpoint);
         self.pin()?;
         written
+    }
+
+    /// While the loader `is_following` the cluster, a frontend with no agent refuses its calls.
+    pub fn beat(&mut self, is_following: bool) -> Result<()> {
+        self.frontends.beat(is_following)
     }
 
     /// Makes the kernel do as `redirects` say. Each frontend switches in one map update, after
     /// all that its new value needs is in place.
     ///
     /// A fault of the packet path does not hold up the socket path.
-    pub fn apply(&mut self, redirects: &[Redirect]) -> Result<()> {
-        let applied = self.try_apply(redirects);
+    pub fn apply(&mut self, redirects: &[Redirect], topology: &mut Topology) -> Result<()> {
+        let applied = self.try_apply(redirects, topology);
         self.retry_at = applied.is_err().then(|| Instant::now() + RETRY_DELAY);
         applied
     }
 
-    fn try_apply(&mut self, redirects: &[Redirect]) -> Result<()> {
+    fn try_apply(&mut self, redirects: &[Redirect], topology: &mut Topology) -> Result<()> {
         self.pin()?;
         let needs_packets = redirects.iter().any(|redirect| redirect.packets);
         let prepared = if needs_packets {
-            self.prepare_packet_path(redirects)
+            self.prepare_packet_path(redirects, topology)
         } else {
+            topology.ignore_routes();
             Ok(())
         };
 
-        self.write_frontends(redirects)?;
-        if !self.is_attached {
-            self.socket.attach(&self.cgroup, &mut self.repairs)?;
-            self.is_attached = true;
-            info!("socket path attached to {}", self.cgroup.path.display());
+        let devices = topology.devices();
+        (self.frontends).write(redirects, devices, self.packet.as_ref())?;
+        if self.needs_check {
+            self.check_socket_path()?;
         }
 
-        prepared?;
-        if let Some(packet) = self.packet.as_mut().filter(|_| needs_packets) {
-            let was_settled = packet.is_settled();
-            packet.finish(&mut self.repairs)?;
-            if packet.is_settled() && !was_settled {
-                info!(
-                    "packet path attached to {} interfaces",
-                    packet.interfaces().len()
-                );
-                self.write_frontends(redirects)?;
-            }
-        } else if self.packet.take().is_some() || packet::is_pinned(&self.pins) {
-            packet::remove(&self.pins)?;
-            info!("packet path detached, as no rule needs it");
+        let finished = prepared.and_then(|()| self.finish_packet_path(redirects, devices));
+        // A stray's packet path serves the pods until ours is on their interfaces.
+        if finished.is_err() || self.is_attached() {
+            self.come_first(redirects)?;
+            self.needs_check = false;
+        }
+        finished
+    }
+
+    fn check_socket_path(&mut self) -> Result<()> {
+        let was_attached = self.socket.hooks.is_attached();
+        self.socket.attach(&mut self.repairs)?;
+        if !was_attached {
+            let root = self.socket.hooks.root().path.display();
+            info!("socket path attached to {root} and its children");
         }
         Ok(())
     }
 
-    /// Fails if the pin directory was removed and another loader has made it anew.
+    /// Sees to it that no other program takes the calls that ours are to have.
+    fn come_first(&mut self, redirects: &[Redirect]) -> Result<()> {
+        let enforced = redirects.iter().filter(|redirect| !redirect.observe);
+        let enforced = enforced.map(|redirect| redirect.frontend).collect();
+        let is_new = enforced != self.enforced;
+        if is_new || self.needs_check {
+            self.shadowed = self.socket.find_shadowed(&enforced);
+            if is_new || self.shadowed.is_some() {
+                (self.socket).displace_strays(&enforced, pins::installation(self.pins.root()))?;
+                self.shadowed = self
+                    .shadowed
+                    .and_then(|_| self.socket.find_shadowed(&enforced));
+            }
+            self.enforced = enforced;
+        }
+        Ok(())
+    }
+
+    /// Takes the pin directory again if it was removed or hidden. Fails only if another loader has
+    /// it. While it cannot be had, the open descriptors keep everything attached.
     pub fn keep_lock(&mut self) -> Result<()> {
+        self.pin_fault = None;
         if !self.lock.is_current() {
-            self.lock = lock(&Pins::new(self.pins.root())?)?;
+            match Pins::new(self.pins.root()).and_then(|pins| pins.lock()) {
+                Ok(Some(lock)) => {
+                    self.lock = lock;
+                    self.packet.iter_mut().for_each(PacketPath::check_all);
+                }
+                Ok(None) => bail!(taken(&self.pins)),
+                Err(error) => self.pin_fault = Some(format!("{error:#}")),
+            }
         }
         Ok(())
     }
 
     /// Looks for what others have removed or altered. The next [`Self::apply`] completes the repair.
-    pub fn audit(&mut self) -> Result<()> {
-        if !self.is_attached {
+    pub fn audit(&mut self, devices: &Devices) -> Result<()> {
+        if !self.socket.hooks.is_attached() {
             return Ok(());
         }
+        self.needs_check = true;
         self.socket.object.ensure_pins(&mut self.repairs)?;
         self.frontends.audit(&mut self.repairs)?;
-        self.counters.audit(&mut self.repairs)?;
-        self.cgroup = Cgroup::open(&self.cgroup.path)?;
-        self.socket.attach(&self.cgroup, &mut self.repairs)?;
-        self.packet
-            .as_mut()
-            .map_or(Ok(()), |packet| packet.audit(&mut self.repairs))
+        (self.packet.as_mut()).map_or(Ok(()), |packet| packet.audit(devices, &mut self.repairs))
     }
 
-    /// Completes when the node's network has changed, or interfaces still wait for their hooks.
+    /// Completes when cgroups or interfaces wait for their hooks.
     pub async fn needs_apply(&mut self) {
         // Work that a failure has left pending would otherwise be retried without a pause.
         if let Some(time) = self.retry_at {
             sleep_until(time).await;
         }
-        match &mut self.packet {
-            Some(packet) => packet.changed().await,
-            None => std::future::pending().await,
+        let packet_path = async {
+            match &self.packet {
+                Some(packet) => packet.has_work().await,
+                None => std::future::pending().await,
+            }
+        };
+        select! {
+            () = self.socket.hooks.changed() => self.needs_check = true,
+            () = packet_path => {}
         }
     }
 
     pub fn is_attached(&self) -> bool {
-        self.is_attached && self.packet.as_ref().is_none_or(PacketPath::is_settled)
+        self.socket.hooks.is_attached() && self.packet.as_ref().is_none_or(PacketPath::is_settled)
     }
 
-    pub fn interfaces(&self) -> Vec<Hooked> {
-        self.packet
-            .as_ref()
-            .map(PacketPath::interfaces)
-            .unwrap_or_default()
+    /// The faults with which the node cannot be relied on.
+    pub fn grave_faults(&self) -> Vec<Note> {
+        let unpinned = self.pin_fault.iter().map(|fault| {
+            let message = format!(
+                "the redirects would end with this loader, as nothing can be pinned: {fault}"
+            );
+            Note::new("not_pinned", message)
+        });
+        let shadowed = self.shadowed.iter().map(|[frontend, rewritten]| {
+            let message = format!(
+                "another program sends calls for {frontend} to {rewritten} before ours sees them, such as a second release \
+                 or an earlier loader whose pins are hidden; give each release its own ports, run `uninstall` with the \
+                 earlier --pin-dir, or give this loader CAP_SYS_ADMIN to take over"
+            );
+            Note::new("shadowed", message)
+        });
+        unpinned.chain(shadowed).collect()
+    }
+
+    pub fn faults(&self) -> Vec<Note> {
+        let unhooked = self.socket.hooks.faults().iter().map(|(path, fault)| {
+            let message = format!(
+                "{} is served only while nothing detaches the root cgroup's programs: {fault}",
+                path.display()
+            );
+            Note::new("cgroup_not_hooked", message)
+        });
+        unhooked.chain(self.grave_faults()).collect()
+    }
+
+    pub fn cgroup(&self) -> CgroupRef {
+        self.socket.hooks.root().reference()
+    }
+
+    pub fn interfaces(&self, devices: &Devices) -> Vec<Hooked> {
+        (self.packet.as_ref()).map_or_else(Vec::new, |packet| packet.interfaces(devices))
     }
 
     pub fn repairs(&self) -> Repairs {
@@ -263,11 +344,19 @@ impl Datapath {
         Ok(())
     }
 
-    fn prepare_packet_path(&mut self, redirects: &[Redirect]) -> Result<()> {
+    fn prepare_packet_path(
+        &mut self,
+        redirects: &[Redirect],
+        topology: &mut Topology,
+    ) -> Result<()> {
         let packet = match &mut self.packet {
             Some(packet) => packet,
             none => {
                 // The packet path finds the frontends through their pin.
+                ensure!(
+                    pins::is_on_bpffs(self.pins.root()),
+                    "the packet path cannot be loaded while bpffs is away; mount it again"
+                );
                 self.socket.object.ensure_pins(&mut self.repairs)?;
                 none.insert(PacketPath::load(
                     &self.pins,
@@ -276,61 +365,30 @@ impl Datapath {
                 )?)
             }
         };
-        packet.prepare(redirects, &mut self.repairs)
+        packet.prepare(redirects, topology, &mut self.repairs)
     }
 
-    fn write_frontends(&mut self, redirects: &[Redirect]) -> Result<()> {
-        let targets: BTreeMap<_, _> = redirects
-            .iter()
-            .map(|redirect| (redirect.frontend, self.target(redirect)))
-            .collect();
-        // Pruning first makes room, and the plan never wants a pruned frontend back.
-        self.frontends.prune(&targets)?;
-        self.counters.prune(&targets)?;
-        self.counters
-            .write(&targets.keys().map(|&frontend| (frontend, ())).collect())?;
-        self.frontends.write(&targets)
-    }
-
-    fn target(&self, redirect: &Redirect) -> Target {
-        let mut backend = Backend {
-            endpoint: redirect.backend.unwrap_or_default(),
-            ..Backend::default()
-        };
-        let current = self.frontends.get(&redirect.frontend);
-        if redirect.packets {
-            // If the packet path failed to load, an earlier loader's programs still need the way.
-            backend = current
-                .map(|now| now.backend)
-                .filter(|now| now.endpoint == backend.endpoint)
-                .unwrap_or(backend);
-            self.packet
-                .iter()
-                .for_each(|packet| packet.locate(&mut backend));
+    fn finish_packet_path(&mut self, redirects: &[Redirect], devices: &Devices) -> Result<()> {
+        let needs_packets = redirects.iter().any(|redirect| redirect.packets);
+        if let Some(packet) = self.packet.as_mut().filter(|_| needs_packets) {
+            let was_settled = packet.is_settled();
+            packet.finish(devices, &mut self.repairs)?;
+            if packet.is_settled() && !was_settled {
+                let count = packet.interfaces(devices).len();
+                info!("packet path attached to {count} interfaces");
+                self.frontends.write(redirects, devices, Some(packet))?;
+            }
+        } else if self.packet.take().is_some() || packet::is_pinned(&self.pins) {
+            packet::remove(&self.pins)?;
+            info!("packet path detached, as no rule needs it");
         }
-        // The socket path lets go of pods only once their interfaces are hooked.
-        let pods_are_hooked = self.packet.as_ref().is_some_and(PacketPath::is_settled)
-            || current.is_some_and(|now| now.flags.contains(Flags::NODE_SOCKETS_ONLY));
-        let flags = Flags::default()
-            .with(Flags::OBSERVE, redirect.observe)
-            .with(Flags::PACKETS, redirect.packets)
-            .with(
-                Flags::NODE_SOCKETS_ONLY,
-                redirect.node_sockets_only && pods_are_hooked,
-            );
-        Target {
-            backend,
-            flags,
-            node_netns: self.node_netns,
-        }
+        Ok(())
     }
 }
 
-fn lock(pins: &Pins) -> Result<Lock> {
-    pins.lock()?.with_context(|| {
-        format!(
-            "another loader is running on {}; stop it first, as a node needs only one",
-            pins.root().display()
-        )
-    })
+fn taken(pins: &Pins) -> anyhow::Error {
+    anyhow::anyhow!(
+        "another loader is running on {}; stop it first, as a node needs only one",
+        pins.root().display()
+    )
 }

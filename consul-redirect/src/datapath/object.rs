@@ -1,6 +1,9 @@
 //! Loads an embedded eBPF object, onto the maps that are already pinned.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::{
+    collections::BTreeSet,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use aya::{
@@ -8,6 +11,7 @@ use aya::{
     maps::{Map, MapData},
     programs::{Program as AnyProgram, ProgramError},
 };
+use aya_obj::generated::BPF_F_RDONLY_PROG;
 use tracing::Level;
 
 use super::{
@@ -27,7 +31,17 @@ pub struct Source {
 
 pub static SOCKET: Source = Source {
     bytes: include_bytes_aligned!(concat!(env!("OUT_DIR"), "/socket")),
-    maps: &["frontends", "counters", "origins", "report"],
+    maps: &[
+        "frontends",
+        "counters",
+        "guards",
+        "heartbeat",
+        "dials",
+        "origins",
+        "jump4",
+        "jump6",
+        "report",
+    ],
     borrowed: &[],
 };
 
@@ -42,12 +56,27 @@ pub static PACKET: Source = Source {
         "bystanders",
         "interfaces",
     ],
-    borrowed: &["frontends", "counters"],
+    borrowed: &["frontends", "counters", "guards", "heartbeat"],
 };
 
 pub struct Program {
     fd: OwnedFd,
     pub id: u32,
+}
+
+impl Program {
+    pub fn try_clone(&self) -> Result<Self> {
+        Ok(Self {
+            fd: self.fd.try_clone()?,
+            id: self.id,
+        })
+    }
+}
+
+impl From<Program> for OwnedFd {
+    fn from(program: Program) -> Self {
+        program.fd
+    }
 }
 
 impl AsFd for Program {
@@ -122,12 +151,22 @@ impl Object {
 
     /// A typed handle of its own on one of the pinned maps.
     pub fn map<T: TryFrom<Map, Error = aya::maps::MapError>>(&self, name: &str) -> Result<T> {
-        let (_, map) = self
-            .maps
-            .iter()
-            .find(|(own, _)| *own == name)
-            .with_context(|| format!("no map {name}"))?;
-        typed(map.as_fd().try_clone_to_owned()?)
+        typed(self.map_fd(name)?.try_clone_to_owned()?)
+    }
+
+    pub fn map_fd(&self, name: &str) -> Result<BorrowedFd<'_>> {
+        let found = self.maps.iter().find(|(own, _)| *own == name);
+        let (_, map) = found.with_context(|| format!("no map {name}"))?;
+        Ok(map.as_fd())
+    }
+
+    pub fn map_ids(&self) -> Result<BTreeSet<u32>> {
+        let id = |map: &Pinned| {
+            Ok(MapData::from_fd(map.as_fd().try_clone_to_owned()?)?
+                .info()?
+                .id())
+        };
+        self.maps.iter().map(|(_, map)| id(map)).collect()
     }
 
     pub fn ensure_pins(&mut self, repairs: &mut Repairs) -> Result<()> {
@@ -148,11 +187,13 @@ pub fn typed<T: TryFrom<Map, Error = aya::maps::MapError>>(fd: OwnedFd) -> Resul
 }
 
 fn descriptor(map: Option<&Map>) -> Option<BorrowedFd<'_>> {
-    use Map::{Array, HashMap, LpmTrie, LruHashMap, PerCpuHashMap, SkStorage};
+    use Map::{
+        Array, DevMapHash, HashMap, LpmTrie, LruHashMap, PerCpuHashMap, ProgramArray, SkStorage,
+    };
 
     match map? {
         Array(data) | HashMap(data) | LpmTrie(data) | LruHashMap(data) | PerCpuHashMap(data)
-        | SkStorage(data) => Some(data.fd().as_fd()),
+        | SkStorage(data) | DevMapHash(data) | ProgramArray(data) => Some(data.fd().as_fd()),
         _ => None,
     }
 }
@@ -176,7 +217,8 @@ fn check_pinned_maps(source: &Source, pins: &Pins) -> Result<Vec<&'static str>> 
                 found
                     .map_type()
                     .is_ok_and(|kind| kind as u32 == wanted.map_type())
-                    && (found.key_size(), found.value_size(), found.map_flags())
+                    // The kernel adds that flag to a device map.
+                    && (found.key_size(), found.value_size(), found.map_flags() & !BPF_F_RDONLY_PROG)
                         == (wanted.key_size(), wanted.value_size(), wanted.map_flags())
             });
         ensure!(

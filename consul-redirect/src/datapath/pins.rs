@@ -1,6 +1,7 @@
 //! The pin directory: its layout, its lock, and the objects that outlive the loader in it.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, DirBuilder, File, TryLockError},
     io,
     os::{
@@ -8,6 +9,7 @@ use std::{
         unix::fs::{DirBuilderExt as _, MetadataExt as _},
     },
     path::{self, Path, PathBuf},
+    str::FromStr,
     thread,
     time::{Duration, Instant},
 };
@@ -31,11 +33,8 @@ pub struct Pins {
 impl Pins {
     /// The directory need not exist yet.
     pub fn new(root: &Path) -> Result<Self> {
-        let root: PathBuf = path::absolute(root)
-            .context("--pin-dir is empty")?
-            .components()
-            .collect();
-        let existing = root.ancestors().find(|path| path.exists()).unwrap_or(&root);
+        let root = normal_form(root)?;
+        let existing = nearest_existing(&root);
         ensure!(
             existing.is_dir() && is_bpffs(existing)?,
             "{} is not a directory on a bpffs mount; run `mount -t bpf bpf /sys/fs/bpf` on the node, \
@@ -75,9 +74,20 @@ impl Pins {
         self.layout().join("maps")
     }
 
-    /// The socket path's links, by program name.
+    /// Release 0.1.0's links to the root cgroup, by hook.
     pub fn links(&self) -> PathBuf {
         self.layout().join("links")
+    }
+
+    /// The links to the root cgroup's children, as `<cgroup ID>-<hook>`.
+    pub fn cgroups(&self) -> PathBuf {
+        self.layout().join("cgroups")
+    }
+
+    /// The programs on the root cgroup, as `<hook>-<program ID>`. Detaching one takes a descriptor
+    /// of it, and only `CAP_SYS_ADMIN` can get that from an ID.
+    pub fn root_programs(&self) -> PathBuf {
+        self.layout().join("root")
     }
 
     /// The packet path's links, as `<ifindex>-ingress` and `<ifindex>-egress`.
@@ -180,9 +190,14 @@ impl Pinned {
         }))
     }
 
-    /// Pins the object unless it is pinned. Returns whether that mended a pin that had been there.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Pins the object, unless it is pinned or bpffs is away. Returns whether that mended a pin that
+    /// had been there.
     pub fn ensure(&mut self) -> Result<bool> {
-        if self.inode.is_some() && inode(&self.path) == self.inode {
+        if (self.inode.is_some() && inode(&self.path) == self.inode) || !is_on_bpffs(&self.path) {
             return Ok(false);
         }
         self.path.parent().map_or(Ok(()), create_dir)?;
@@ -203,6 +218,28 @@ fn inode(path: &Path) -> Option<(u64, u64)> {
     fs::metadata(path)
         .ok()
         .map(|found| (found.dev(), found.ino()))
+}
+
+fn normal_form(pin_dir: &Path) -> Result<PathBuf> {
+    let absolute = path::absolute(pin_dir).context("--pin-dir is empty")?;
+    Ok(absolute.components().collect())
+}
+
+/// Tells one pin directory's programs from another's: FNV-1a of its path, which need not exist.
+pub fn installation(pin_dir: &Path) -> u32 {
+    let path = normal_form(pin_dir).unwrap_or_default();
+    (path.as_os_str().as_encoded_bytes().iter()).fold(0x811c_9dc5, |hash, &byte| {
+        (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193)
+    })
+}
+
+fn nearest_existing(path: &Path) -> &Path {
+    path.ancestors().find(|path| path.exists()).unwrap_or(path)
+}
+
+/// Whether `path` is on bpffs, or would be if it were made.
+pub fn is_on_bpffs(path: &Path) -> bool {
+    is_bpffs(nearest_existing(path)).unwrap_or(false)
 }
 
 fn is_bpffs(path: &Path) -> Result<bool> {
@@ -249,6 +286,15 @@ pub fn names_in(directory: &Path) -> Result<Vec<String>> {
             directory.display()
         )),
     }
+}
+
+/// The numbers with which the names in a directory begin, up to a `-`.
+pub fn numbers_in<T: FromStr + Ord>(directory: &Path) -> Result<BTreeSet<T>> {
+    let names = names_in(directory)?;
+    let numbers = names
+        .iter()
+        .filter_map(|name| name.split('-').next()?.parse().ok());
+    Ok(numbers.collect())
 }
 
 pub fn remove_file(path: &Path) -> Result<()> {

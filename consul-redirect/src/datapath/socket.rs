@@ -1,56 +1,122 @@
-//! Loads the socket path and keeps it attached to the node's cgroup.
+//! Loads the socket path, and keeps it first among the programs that see a `connect`.
 
-use std::os::fd::AsFd as _;
+use std::{collections::BTreeSet, net::SocketAddr, os::fd::AsFd as _};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
+use aya::maps::{MapData, SkStorage};
+use consul_redirect_ebpf::{Dial, Endpoint, Protocol};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tracing::info;
 
 use super::{
-    Repairs,
-    cgroup::Cgroup,
-    link::Link,
+    Repair, Repairs,
+    hooks::cgroup::CgroupHooks,
     object::{Object, Program, SOCKET},
     pins::Pins,
-    sys::{self, Anchor, AttachType},
+    strays, sys,
 };
+use crate::node::Cgroup;
 
-/// In the order of attachment, so that no socket is redirected before its peer can be restored.
-pub const HOOKS: [(&str, AttachType); 4] = [
-    ("getpeername4", AttachType::BPF_CGROUP_INET4_GETPEERNAME),
-    ("getpeername6", AttachType::BPF_CGROUP_INET6_GETPEERNAME),
-    ("connect4", AttachType::BPF_CGROUP_INET4_CONNECT),
-    ("connect6", AttachType::BPF_CGROUP_INET6_CONNECT),
+pub const PROGRAMS: [&str; 6] = [
+    "getpeername4",
+    "getpeername6",
+    "connect4",
+    "connect6",
+    "root_connect4",
+    "root_connect6",
 ];
+
+/// The verified programs and their maps.
+pub fn load(pins: &Pins) -> Result<(Object, [Program; PROGRAMS.len()])> {
+    // Loading is the probe: the helper depends on the kernel's version, options and BTF.
+    Object::load(&SOCKET, pins, PROGRAMS, &["HAS_MPTCP_HELPER"]).or_else(|_| {
+        Object::load(&SOCKET, pins, PROGRAMS, &[]).inspect(|_| {
+            info!("this kernel has no MPTCP helper, so getpeername on an MPTCP socket shows the backend")
+        })
+    })
+}
 
 pub struct SocketPath {
     pub object: Object,
-    programs: [Program; HOOKS.len()],
-    links: [Link; HOOKS.len()],
+    pub hooks: CgroupHooks,
+    /// The program arrays through which the root's programs reach `connect4` and `connect6`.
+    jumps: [(&'static str, Program); 2],
+    dials: SkStorage<MapData, Dial>,
 }
 
 impl SocketPath {
-    pub fn load(pins: &Pins) -> Result<Self> {
-        let names = HOOKS.map(|(name, _)| name);
-        // Loading is the probe: the helper depends on the kernel's version, options and BTF.
-        let (object, programs) = Object::load(&SOCKET, pins, names, &["HAS_MPTCP_HELPER"]).or_else(|_| {
-            Object::load(&SOCKET, pins, names, &[])
-                .inspect(|_| info!("this kernel has no MPTCP helper, so getpeername on an MPTCP socket shows the backend"))
-        })?;
-        let links =
-            HOOKS.map(|(name, attach_type)| Link::new(pins.links().join(name), attach_type));
+    pub fn new(
+        (object, programs): (Object, [Program; PROGRAMS.len()]),
+        pins: &Pins,
+        root: Cgroup,
+        former_root: Option<Cgroup>,
+    ) -> Result<Self> {
+        let [name4, name6, connect4, connect6, root4, root6] = programs;
+        let on_root = [name4.try_clone()?, name6.try_clone()?, root4, root6];
+        let on_children = [name4, name6, connect4.try_clone()?, connect6.try_clone()?];
         Ok(Self {
+            hooks: CgroupHooks::new(pins, root, former_root, on_root, on_children),
+            jumps: [("jump4", connect4), ("jump6", connect6)],
+            dials: object.map("dials")?,
             object,
-            programs,
-            links,
         })
     }
 
-    pub fn attach(&mut self, cgroup: &Cgroup, repairs: &mut Repairs) -> Result<()> {
-        for (link, program) in self.links.iter_mut().zip(&self.programs) {
-            let create =
-                |attach_type| sys::link_to_cgroup(program.as_fd(), cgroup.as_fd(), attach_type);
-            link.ensure(Anchor::Cgroup { id: cgroup.id }, program, repairs, create)?;
+    /// Attaches the programs, or puts back what has been detached.
+    pub fn attach(&mut self, repairs: &mut Repairs) -> Result<()> {
+        for (name, program) in &self.jumps {
+            let array = self.object.map_fd(name)?;
+            if sys::program_in_slot(array) != Some(program.id) {
+                sys::put_in_slot(array, program.as_fd())
+                    .with_context(|| format!("cannot write to map {name}"))?;
+                if self.hooks.is_attached() {
+                    repairs.note(Repair::Entry, format_args!("map {name} was altered"));
+                }
+            }
+        }
+        self.hooks.ensure(repairs)
+    }
+
+    /// Takes `frontends` from the programs of loaders that are gone. Needs `CAP_SYS_ADMIN`, and does
+    /// nothing without it.
+    pub fn displace_strays(&self, frontends: &BTreeSet<Endpoint>, installation: u32) -> Result<()> {
+        let Some(strays) = strays::among(&self.hooks.others()?) else {
+            return Ok(());
+        };
+        let own_maps = self.object.map_ids()?;
+        for mut stray in strays {
+            // With one of our maps, it is a program of this directory whose pin was removed.
+            let is_spent = stray.uses_any(&own_maps)
+                || ((stray.is_of(installation) || !stray.has_loader()) && stray.give_up(frontends));
+            if is_spent {
+                stray.detach(Some(self.hooks.root()));
+            }
         }
         Ok(())
+    }
+
+    /// The first of `frontends` that another program rewrites before ours sees it, and to what.
+    pub fn find_shadowed(&mut self, frontends: &BTreeSet<Endpoint>) -> Option<[SocketAddr; 2]> {
+        if !self.hooks.is_preceded() {
+            return None;
+        }
+        let mut tcp = frontends.iter().filter(|it| it.protocol == Protocol::TCP);
+        tcp.find_map(|&frontend| {
+            let seen = self.probe(frontend.into()).ok()?;
+            (!seen.is_none() && seen != frontend).then(|| [frontend.into(), seen.into()])
+        })
+    }
+
+    /// The address that our program sees when this process dials `frontend`. No packet is sent.
+    fn probe(&mut self, frontend: SocketAddr) -> Result<Endpoint> {
+        let family = match frontend {
+            SocketAddr::V4(_) => AddressFamily::INET,
+            SocketAddr::V6(_) => AddressFamily::INET6,
+        };
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+        self.dials.insert(&socket, Dial::PROBE, 0)?;
+        let _denied = rustix::net::connect(&socket, &frontend);
+        Ok(self.dials.get(&socket, 0)?.destination)
     }
 }

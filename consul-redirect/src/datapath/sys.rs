@@ -1,4 +1,5 @@
-//! The `bpf` commands that aya 0.14 does not offer: it cannot update, detach or inspect a pinned link.
+//! The `bpf` commands that aya 0.14 does not offer: it cannot update, detach or inspect a pinned
+//! link, nor replace or detach a program that another process attached.
 
 use std::{
     ffi::CString,
@@ -11,7 +12,9 @@ use std::{
 };
 
 pub use aya_obj::generated::bpf_attach_type as AttachType;
-use aya_obj::generated::{BPF_F_BEFORE, bpf_attr, bpf_cmd, bpf_link_info, bpf_link_type};
+use aya_obj::generated::{
+    BPF_F_ALLOW_MULTI, BPF_F_BEFORE, BPF_F_REPLACE, bpf_attr, bpf_cmd, bpf_link_info, bpf_link_type,
+};
 
 /// What a link is attached to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,6 +143,106 @@ pub fn detach_link(link: BorrowedFd<'_>) -> io::Result<()> {
         })
     }
     .map(drop)
+}
+
+/// Needs `CAP_SYS_ADMIN`.
+pub fn link_by_id(id: u32) -> io::Result<OwnedFd> {
+    // SAFETY: there are no pointers, and the result is a new descriptor.
+    unsafe {
+        bpf(bpf_cmd::BPF_LINK_GET_FD_BY_ID, |attr| {
+            attr.__bindgen_anon_6.__bindgen_anon_1.link_id = id
+        })
+        .map(|fd| OwnedFd::from_raw_fd(fd))
+    }
+}
+
+fn change_cgroup(
+    command: bpf_cmd,
+    (cgroup, attach_type): (BorrowedFd<'_>, AttachType),
+    program: BorrowedFd<'_>,
+    flags: u32,
+    replaced: Option<BorrowedFd<'_>>,
+) -> io::Result<()> {
+    // SAFETY: there are no pointers.
+    unsafe {
+        bpf(command, |attr| {
+            attr.__bindgen_anon_5.__bindgen_anon_1.target_fd = raw(cgroup);
+            attr.__bindgen_anon_5.attach_bpf_fd = raw(program);
+            attr.__bindgen_anon_5.attach_type = attach_type as u32;
+            attr.__bindgen_anon_5.attach_flags = flags;
+            attr.__bindgen_anon_5.replace_bpf_fd = replaced.map_or(0, raw);
+        })
+    }
+    .map(drop)
+}
+
+/// Attaches with no link, beside the cgroup's other programs or in one step in place of `replaced`.
+pub fn attach_to_cgroup(
+    hook: (BorrowedFd<'_>, AttachType),
+    program: BorrowedFd<'_>,
+    replaced: Option<BorrowedFd<'_>>,
+) -> io::Result<()> {
+    let flags = BPF_F_ALLOW_MULTI | replaced.map_or(0, |_| BPF_F_REPLACE);
+    change_cgroup(bpf_cmd::BPF_PROG_ATTACH, hook, program, flags, replaced)
+}
+
+/// Fails with ENOENT if the program is not there, or is there through a link.
+pub fn detach_from_cgroup(
+    hook: (BorrowedFd<'_>, AttachType),
+    program: BorrowedFd<'_>,
+) -> io::Result<()> {
+    change_cgroup(bpf_cmd::BPF_PROG_DETACH, hook, program, 0, None)
+}
+
+fn query(target: u32, attach_type: AttachType) -> io::Result<Vec<u32>> {
+    // The kernel's limit, for a cgroup and for tcx.
+    let mut ids = [0_u32; 64];
+    // SAFETY: the kernel writes no more IDs than `ids` holds.
+    unsafe {
+        bpf(bpf_cmd::BPF_PROG_QUERY, |attr| {
+            attr.query.__bindgen_anon_1.target_fd = target;
+            attr.query.attach_type = attach_type as u32;
+            attr.query.__bindgen_anon_2.prog_cnt = ids.len() as u32;
+            attr.query.prog_ids = ids.as_mut_ptr() as u64;
+        })
+    }?;
+    Ok(ids.into_iter().take_while(|&id| id != 0).collect())
+}
+
+/// The IDs of the programs on a cgroup itself, in the order that they run.
+pub fn programs_on_cgroup(
+    (cgroup, attach_type): (BorrowedFd<'_>, AttachType),
+) -> io::Result<Vec<u32>> {
+    query(raw(cgroup), attach_type)
+}
+
+/// The IDs of the programs on a tcx hook. None on a kernel without tcx.
+pub fn programs_on_interface(ifindex: u32, attach_type: AttachType) -> Vec<u32> {
+    query(ifindex, attach_type).unwrap_or_default()
+}
+
+/// Looks up or updates the first slot of a program array.
+fn access_slot(command: bpf_cmd, array: BorrowedFd<'_>, value: &mut u32) -> io::Result<()> {
+    let key = 0_u32;
+    // SAFETY: both outlive the call, and have the sizes of a program array's key and value.
+    unsafe {
+        bpf(command, |attr| {
+            attr.__bindgen_anon_2.map_fd = raw(array);
+            attr.__bindgen_anon_2.key = &raw const key as u64;
+            attr.__bindgen_anon_2.__bindgen_anon_1.value = &raw mut *value as u64;
+        })
+    }
+    .map(drop)
+}
+
+/// The ID of the program in the first slot of a program array.
+pub fn program_in_slot(array: BorrowedFd<'_>) -> Option<u32> {
+    let mut id = 0;
+    (access_slot(bpf_cmd::BPF_MAP_LOOKUP_ELEM, array, &mut id).ok()).map(|()| id)
+}
+
+pub fn put_in_slot(array: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
+    access_slot(bpf_cmd::BPF_MAP_UPDATE_ELEM, array, &mut raw(program))
 }
 
 pub fn link_info(link: BorrowedFd<'_>) -> io::Result<LinkInfo> {

@@ -1,43 +1,105 @@
-//! Removes what `run` left, by name, so that nothing of anyone else's goes with it.
+//! Removes what `run` left, and nothing of anyone else's.
 
-use std::{fs, path::Path};
+use std::{fs, net::SocketAddr, path::Path};
 
 use anyhow::{Context as _, Result};
 
 use super::{
-    link,
+    Inspector,
+    hooks::cgroup,
     object::SOCKET,
     packet,
     pins::{self, Pins},
-    socket::HOOKS,
+    strays,
 };
+use crate::node::Cgroup;
 
-pub fn uninstall(pin_dir: &Path) -> Result<()> {
+const MOST_NAMED: usize = 6;
+
+/// Returns a sentence for each thing that may remain on the node.
+pub fn uninstall(pin_dir: &Path, cgroup: Option<&Path>) -> Result<Vec<String>> {
     crate::system::check_privileges()?;
-    // clsact filters need no pin, so they can outlast the directory.
-    if !pin_dir.exists() {
-        return packet::remove_filters(pin_dir);
+    let mut root = cgroup.map(Cgroup::open).transpose()?;
+    let mut remains = Vec::new();
+    if pin_dir.exists() {
+        let pins = Pins::new(pin_dir)?;
+        let _lock = pins.lock()?.with_context(|| {
+            format!(
+                "a loader is running on {}, and would put everything back; stop it first",
+                pins.root().display()
+            )
+        })?;
+        let stored = Inspector::open(pin_dir).and_then(|kernel| kernel.stored());
+        if let Some(hooked) = stored.as_ref().ok().and_then(|stored| stored.cgroup()) {
+            root = hooked.open().or(root);
+            if root.as_ref().is_none_or(|root| root.id != hooked.id) {
+                remains.push(
+                    "the loader's root cgroup is not mounted here, so programs that do nothing stay on it; \
+                     to remove them too, run this again with that cgroup as --cgroup"
+                        .to_owned(),
+                );
+            }
+        }
+        root = root.or_else(|| Cgroup::topmost().ok());
+        remove_pinned(&pins, root.as_ref())?;
+    } else {
+        // clsact filters need no pin, so they can outlast the directory.
+        packet::remove_filters(|filter| filter.handle == packet::handle(pin_dir))?;
+        root = root.or_else(|| Cgroup::topmost().ok());
     }
-    let pins = Pins::new(pin_dir)?;
-    let _lock = pins.lock()?.with_context(|| {
-        format!(
-            "a loader is running on {}, and would put everything back; stop it first",
-            pins.root().display()
-        )
-    })?;
+    remains.extend(remove_strays(pin_dir, root.as_ref())?);
+    Ok(remains)
+}
 
-    // The record goes first, or a loader that starts after a half-done removal would restore it.
+/// By name, so that other pins in the directory stay.
+fn remove_pinned(pins: &Pins, root: Option<&Cgroup>) -> Result<()> {
+    // The checkpoint goes first, or a loader that starts after a half-done removal would restore it.
     pins::remove_file(&pins.maps().join("report"))?;
-    for (name, _) in HOOKS.iter().rev() {
-        link::remove(&pins.links().join(name))?;
-    }
-    packet::remove(&pins)?;
+    cgroup::remove_all(pins, root)?;
+    packet::remove(pins)?;
     for name in SOCKET.maps {
         pins::remove_file(&pins.maps().join(name))?;
     }
     // A directory stays if it holds something that is not ours, or is the mount itself.
-    for directory in [&pins.links(), &pins.maps(), &pins.layout(), pins.root()] {
+    let inner = [pins.cgroups(), pins.root_programs(), pins.maps()];
+    for directory in inner.into_iter().chain([pins.layout(), pins.root().into()]) {
         let _ = fs::remove_dir(directory);
     }
     Ok(())
+}
+
+/// Removes the programs that are this directory's or nobody's, and names those that may be another's.
+fn remove_strays(pin_dir: &Path, root: Option<&Cgroup>) -> Result<Vec<String>> {
+    let mut attached = packet::attached_programs()?;
+    attached.extend(
+        root.map(cgroup::programs_under)
+            .transpose()?
+            .into_iter()
+            .flatten(),
+    );
+    let Some(strays) = strays::among(&attached) else {
+        let doubt = "other programs are attached, and without CAP_SYS_ADMIN it cannot be told whether an earlier loader left them";
+        return Ok(vec![doubt.to_owned()]);
+    };
+    let mut remains = Vec::new();
+    for stray in strays {
+        let frontends = stray.frontends();
+        if stray.is_of(pins::installation(pin_dir)) || (frontends.is_empty() && !stray.has_loader())
+        {
+            stray.detach(root);
+            packet::remove_filters(|filter| {
+                filter.program_id.is_some_and(|id| stray.has_program(id))
+            })?;
+        } else {
+            let named = frontends.iter().take(MOST_NAMED);
+            let named: Vec<_> = named.map(|&it| SocketAddr::from(it).to_string()).collect();
+            remains.push(format!(
+                "another installation still has {} frontends ({}); unless it is a second release, run `uninstall` \
+                 with its --pin-dir, or unmount the bpffs that hides its pins",
+                frontends.len(),
+                named.join(", ")
+            ));
+        }
+    }
+    Ok(remains)
 }

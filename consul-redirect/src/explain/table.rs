@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::status::{FrontendStatus, State, Status};
-use crate::{datapath::InterfaceRole, plan::Note};
+use crate::{datapath::InterfaceRole, model::plan::Note};
 
 impl Display for Status {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -4,6 +4,7 @@
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
+use std::time::Instant;
 
 use lab::{Consul, Family, Lab, Node, Pod, Shape};
 
@@ -60,7 +61,7 @@ fn demo() -> Result<(), String> {
     let a = Site::new(&lab, "node A", Shape::Bridged);
     let b = Site::new(&lab, "node B", Shape::Routed);
     let (old_pod, old_agent) = a.start_agent("consul-a");
-    let (_, agent_b) = b.start_agent("consul-b");
+    let (pod_b, agent_b) = b.start_agent("consul-b");
 
     println!("\n1. With no hostPort and no redirector, nothing answers at a node's IP.");
     a.call(None)?;
@@ -84,6 +85,19 @@ fn demo() -> Result<(), String> {
     let (_, new_agent) = a.start_agent("consul-a2");
     a.call(Some(&new_agent))?;
     b.call(Some(&agent_b))?;
+
+    println!("\n5. Node B's loader is killed. Its redirects stay.");
+    b.node.loader().kill();
+    b.call(Some(&agent_b))?;
+
+    println!("\n6. Node B's agent loses its interface. The kernel alone refuses the next call.");
+    pod_b.unplug();
+    let began = Instant::now();
+    b.call(None)?;
+    println!(
+        "   That took {:.1} ms.",
+        began.elapsed().as_secs_f64() * 1e3
+    );
 
     println!("\nCleaning up.");
     Ok(())

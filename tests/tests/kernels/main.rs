@@ -17,7 +17,7 @@ fn passes_on(series: &str) {
     let output = lab::vm::run(series, "core::");
     println!("{output}");
     assert!(output.starts_with(&format!("Linux {series}.")));
-    for module in ["loader", "packet", "socket"] {
+    for module in ["harm", "loader", "packet", "socket"] {
         assert!(output.contains(&format!("test core::{module}::")));
     }
 }

@@ -10,8 +10,8 @@ use std::{env, fs, thread};
 
 use fastrand::Rng;
 use lab::{
-    Call, Fault, FaultProxy, Id, Lab, Launch, Load, Node, Pod, Reached, Refused, SOCKET_PROGRAMS,
-    Signal,
+    CHILD_PROGRAMS, Call, Fault, FaultProxy, Id, Lab, Launch, Load, Node, Pod, Reached, Refused,
+    SOCKET_PROGRAMS, Signal,
 };
 use lab::{eventually, json, scratch, tools, variant};
 
@@ -30,6 +30,7 @@ enum Step {
     RotateToken,
     RemovePin,
     DetachLink,
+    Sweep,
     DeleteEntry,
     AlterEntry,
 }
@@ -51,6 +52,7 @@ fn every_step() -> Vec<Step> {
         Step::RotateToken,
         Step::RemovePin,
         Step::DetachLink,
+        Step::Sweep,
         Step::DeleteEntry,
         Step::AlterEntry,
     ];
@@ -170,13 +172,15 @@ impl Run {
                 eventually(|| node.pins(), pins);
             }
             Step::DetachLink => {
-                node.bpftool(&format!(
-                    "link detach pinned {}",
-                    node.pin("links/connect4").display()
-                ));
+                let link = node.link_pin(node.pods_cgroup(), "connect4");
+                node.bpftool(&format!("link detach pinned {}", link.display()));
+                self.churn();
+                eventually(|| node.pod_programs().len(), CHILD_PROGRAMS.len());
+            }
+            Step::Sweep => {
+                node.root_cgroup().sweep().unwrap();
                 self.churn();
                 eventually(|| node.cgroup_programs().len(), SOCKET_PROGRAMS.len());
-                self.unmapped.push(began..Instant::now());
             }
             Step::DeleteEntry => {
                 node.delete_mapping((node.ip(), 8501).into());

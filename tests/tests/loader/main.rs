@@ -3,6 +3,7 @@
 mod cgroups;
 mod fault_run;
 mod foreign;
+mod harm;
 mod neighbours;
 mod repair;
 mod restarts;
@@ -12,20 +13,13 @@ mod watch;
 
 use std::net::SocketAddr;
 
-use lab::{Node, Pod, SOCKET_PROGRAMS};
+use lab::{Node, Pod};
 
 /// Asserts that each socket program is attached once, and that the kernel maps exactly the default
 /// ports, each to `agent`.
 #[track_caller]
 fn assert_in_order(node: &Node, agent: &Pod) {
-    let programs = node.cgroup_programs();
-    assert_eq!(
-        programs
-            .iter()
-            .map(|program| &program.name)
-            .collect::<Vec<_>>(),
-        SOCKET_PROGRAMS
-    );
+    node.assert_hooked_once();
     let mapping = |port| {
         (
             SocketAddr::new(node.ip(), port),

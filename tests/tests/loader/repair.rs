@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::SocketAddr;
 
-use lab::{Cgroup, Lab, Load, Node, Reached, SOCKET_PROGRAMS, eventually, wait_until};
+use lab::{CHILD_PROGRAMS, Cgroup, Lab, Load, Node, Reached, eventually, wait_until};
 
 use crate::assert_in_order;
 
@@ -72,13 +72,11 @@ fn detached_links_are_attached_again() {
     let node = lab.node().redirecting();
     let (agent, pod) = (node.agent().start(), node.pod());
 
-    for link in SOCKET_PROGRAMS {
-        node.bpftool(&format!(
-            "link detach pinned {}",
-            node.pin("links").join(link).display()
-        ));
+    for hook in CHILD_PROGRAMS {
+        let link = node.link_pin(node.pods_cgroup(), hook);
+        node.bpftool(&format!("link detach pinned {}", link.display()));
     }
-    wait_for_repairs(&node, "link", SOCKET_PROGRAMS.len());
+    wait_for_repairs(&node, "link", CHILD_PROGRAMS.len());
 
     node.loader().kill();
     assert_in_order(&node, &agent);
@@ -131,16 +129,18 @@ fn a_change_of_plan_is_not_counted_as_a_repair() {
 fn a_new_loader_repairs_any_pin_that_was_removed_while_none_ran() {
     let lab = Lab::start();
     let node = lab.node().redirecting();
-    let (agent, pod, pins) = (node.agent().start(), node.pod(), node.pins());
+    let (agent, pod, pins) = (node.agent().start(), node.pod(), node.pin_names());
 
-    for pin in &pins {
+    for index in 0..pins.len() {
         node.loader().kill();
-        fs::remove_file(pin).unwrap();
+        fs::remove_file(&node.pins()[index]).unwrap();
         node.launch().start();
 
-        assert_eq!(node.pins(), pins);
+        assert_eq!(node.pin_names(), pins);
         // The kernel detaches a link shortly after its last pin goes.
-        eventually(|| node.cgroup_programs().len(), SOCKET_PROGRAMS.len());
+        for child in [node.pods_cgroup(), node.cgroup()] {
+            eventually(|| node.programs_on(child).len(), CHILD_PROGRAMS.len());
+        }
         assert_in_order(&node, &agent);
         let call = pod.connect(node.ip(), 8501).unwrap();
         assert_eq!(
@@ -163,6 +163,9 @@ fn links_to_another_cgroup_are_moved_whether_or_not_it_still_exists() {
         }
         node.launch().start();
 
+        if !remove {
+            assert_eq!(node.programs_on(&former), []);
+        }
         assert_in_order(&node, &agent);
         assert_eq!(node.pod().dial(node.ip(), 8501), Reached(agent.id()));
     }

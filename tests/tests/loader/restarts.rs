@@ -9,7 +9,7 @@ use crate::tracer::kill_after;
 
 /// The kernel's hash of the instructions of the attached `connect4`.
 fn tag(node: &Node) -> String {
-    let id = node.cgroup_programs()[0].id;
+    let id = node.pod_programs()[0].id;
     node.bpftool(&format!("prog show id {id}"))["tag"]
         .as_str()
         .unwrap()
@@ -75,13 +75,13 @@ fn a_first_start_that_is_killed_at_any_step_is_completed_by_the_next() {
     let node = lab.node();
     let (agent, pod, launch) = (node.agent().create(), node.pod(), node.launch());
     launch.start().kill();
-    let pins = node.pins();
+    let pins = node.pin_names();
     node.cli(&["uninstall"]).ok();
 
     kill_at_every_step(&node, &launch, || {
         launch.start().kill();
         assert_in_order(&node, &agent);
-        assert_eq!(node.pins(), pins);
+        assert_eq!(node.pin_names(), pins);
         assert_eq!(pod.dial(node.ip(), 8501), Reached(agent.id()));
         node.cli(&["uninstall"]).ok();
     });
@@ -94,7 +94,7 @@ fn an_upgrade_that_is_killed_at_any_step_can_be_completed_or_rolled_back() {
     let agent = node.agent().create();
     let (old, new) = (node.launch(), node.launch().binary(variant()));
     old.start().kill();
-    let (pins, old_tag) = (node.pins(), tag(&node));
+    let (pins, old_tag) = (node.pin_names(), tag(&node));
     let load = Load::start(&node.pod(), node.ip(), 8501);
 
     for complete in [false, true] {
@@ -107,7 +107,10 @@ fn an_upgrade_that_is_killed_at_any_step_can_be_completed_or_rolled_back() {
             }
             old.start().kill();
             assert_in_order(&node, &agent);
-            assert_eq!((node.pins(), tag(&node)), (pins.clone(), old_tag.clone()));
+            assert_eq!(
+                (node.pin_names(), tag(&node)),
+                (pins.clone(), old_tag.clone())
+            );
             assert_eq!(load.outcomes(), [Reached(agent.id())]);
         });
     }

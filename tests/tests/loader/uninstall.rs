@@ -14,7 +14,7 @@ fn it_leaves_nothing_and_is_safe_to_repeat() {
     let (agent, pod, listener) = (node.agent().start(), node.pod(), node.serve(&[8501]));
     let open = pod.connect(node.ip(), 8502).unwrap();
     node.loader().terminate();
-    let programs = node.cgroup_programs();
+    let programs = [node.cgroup_programs(), node.pod_programs()].concat();
     let map = node.bpftool(&format!(
         "map show pinned {}",
         node.pin("maps/frontends").display()
@@ -22,7 +22,7 @@ fn it_leaves_nothing_and_is_safe_to_repeat() {
 
     for _ in 0..2 {
         node.cli(&["uninstall"]).ok();
-        assert_eq!(node.cgroup_programs(), []);
+        assert_eq!([node.cgroup_programs(), node.pod_programs()], [[], []]);
         assert!(!node.pin_dir().exists());
         assert_eq!(pod.dial(node.ip(), 8501), Reached(listener.id()));
     }

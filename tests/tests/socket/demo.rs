@@ -48,11 +48,13 @@ fn the_demo_shows_consul_answering_in_a_screenful() {
             "consul-b",
             refused,
             "consul-a2",
-            "consul-b"
+            "consul-b",
+            "consul-b",
+            refused,
         ]
     );
     assert!(
-        log.lines().count() <= 24 && log.lines().all(|line| line.len() <= 100),
+        log.lines().count() <= 32 && log.lines().all(|line| line.len() <= 100),
         "{log}"
     );
     assert_cleans_up(&demo);

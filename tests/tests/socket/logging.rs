@@ -30,7 +30,7 @@ fn otherwise_calls_log_nothing() {
     let can_log = || {
         let code = node.bpftool(&format!(
             "prog dump xlated id {}",
-            node.cgroup_programs()[0].id
+            node.pod_programs()[0].id
         ));
         code.to_string().contains("ringbuf_reserve")
     };

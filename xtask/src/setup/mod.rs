@@ -70,7 +70,10 @@ impl Need {
                 ("bin/kubectl", "kubernetes-client=1.34.3"),
                 ("bin/consul", "consul=1.7.3"),
             ],
-            Self::Clients => &[("bin/grpcurl", "grpcurl=1.9.3")],
+            Self::Clients => &[
+                ("bin/grpcurl", "grpcurl=1.9.3"),
+                ("lib/cni/portmap", "cni-plugins=1.3.0"),
+            ],
             Self::NodePrograms => &[
                 ("bin/kube-controller-manager", "kubernetes-server=1.34.3"),
                 ("bin/kube-scheduler", "kubernetes-server=1.34.3"),

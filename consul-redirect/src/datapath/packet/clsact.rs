@@ -3,11 +3,8 @@
 use std::{
     collections::BTreeMap,
     fs, io,
-    os::{
-        fd::{AsFd as _, AsRawFd as _},
-        unix::ffi::OsStrExt as _,
-    },
-    path::{self, Path},
+    os::fd::{AsFd as _, AsRawFd as _},
+    path::Path,
 };
 
 use anyhow::{Context as _, Result, bail};
@@ -17,11 +14,12 @@ use netlink_packet_route::{
     tc::{TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption},
 };
 
-use super::{hooks::Direction, netlink::Netlink};
+use super::hooks::Direction;
 use crate::datapath::{
     object::Program,
     pins::{self, Pins},
 };
+use crate::node::netlink::Netlink;
 
 const CLSACT: &str = "clsact";
 /// A priority that holds filters of another kind cannot be shared, and the next is tried.
@@ -34,16 +32,9 @@ pub struct Filter {
     pub name: String,
 }
 
-/// The handle of the filters that belong to a pin directory: FNV-1a of its path.
+/// The handle of the filters that belong to a pin directory.
 pub fn handle(pin_dir: &Path) -> TcHandle {
-    let path: path::PathBuf = path::absolute(pin_dir)
-        .unwrap_or_default()
-        .components()
-        .collect();
-    let hash = (path.as_os_str().as_bytes().iter()).fold(0x811c_9dc5_u32, |hash, &byte| {
-        (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193)
-    });
-    (hash | 0x8000_0000).into()
+    (pins::installation(pin_dir) | 0x8000_0000).into()
 }
 
 /// The kind of each interface's ingress qdisc, if it has one.
@@ -88,7 +79,9 @@ pub fn ensure_qdisc(
             "it has an `{kind}` qdisc, which has no egress hook; use clsact there, or Linux 6.6"
         ),
         None => {
-            pins::create_dir(&pins.qdiscs().join(ifindex.to_string()))?;
+            if pins::is_on_bpffs(pins.root()) {
+                pins::create_dir(&pins.qdiscs().join(ifindex.to_string()))?;
+            }
             let added = netlink.request(
                 Message::NewQueueDiscipline(qdisc_message(ifindex)),
                 NLM_F_CREATE | NLM_F_EXCL,

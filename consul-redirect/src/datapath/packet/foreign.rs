@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context as _, Result};
 use aya::programs::{SchedClassifier, TcAttachType, loaded_programs};
 
-use super::{clsact, devices::Devices, hooks::Direction, netlink::Netlink};
+use super::{clsact, hooks::Direction};
+use crate::node::{devices::Devices, netlink::Netlink};
 
 /// Cilium and Calico's eBPF mode hand packets straight to the pod, past the egress hook. AWS's
 /// policy agent would see replies that it never tracked.

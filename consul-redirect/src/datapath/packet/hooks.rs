@@ -4,14 +4,14 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     os::fd::AsFd as _,
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context as _, Result, ensure};
 use consul_redirect_ebpf::LOOPBACK_INDEX;
 
-use super::{clsact, netlink::Netlink};
+use super::clsact::{self, Filter};
 use crate::datapath::{
     Repair, Repairs,
     link::{self, Link},
@@ -19,6 +19,7 @@ use crate::datapath::{
     pins::{self, Pins},
     sys::{self, Anchor, AttachType},
 };
+use crate::node::{devices, netlink::Netlink};
 
 /// Each attachment waits for an RCU grace period. A change of backend must not queue behind 500.
 const TIME_SLICE: Duration = Duration::from_millis(10);
@@ -49,7 +50,7 @@ impl Direction {
     /// In the order of attachment, so that no call is translated before its reply can be.
     pub const BOTH: [Self; 2] = [Self::Egress, Self::Ingress];
 
-    pub fn program(self) -> &'static str {
+    pub const fn program(self) -> &'static str {
         match self {
             Self::Egress => "redirect_out",
             Self::Ingress => "redirect_in",
@@ -160,6 +161,10 @@ impl Hooks {
         self.pending.extend(rest.by_ref().take(CHECKS_PER_AUDIT));
         self.next_to_check = rest.next().unwrap_or(0);
         self.next_to_check == 0
+    }
+
+    pub fn check_all(&mut self) {
+        self.pending.extend(self.hooks.keys());
     }
 
     pub fn has_pending(&self) -> bool {
@@ -281,15 +286,7 @@ fn is_gone(error: &anyhow::Error) -> bool {
 }
 
 fn pinned_interfaces(pins: &Pins) -> Result<BTreeSet<u32>> {
-    let names = [
-        pins::names_in(&pins.tcx())?,
-        pins::names_in(&pins.qdiscs())?,
-    ]
-    .concat();
-    Ok(names
-        .iter()
-        .filter_map(|name| name.split('-').next()?.parse().ok())
-        .collect())
+    Ok(&pins::numbers_in(&pins.tcx())? | &pins::numbers_in(&pins.qdiscs())?)
 }
 
 fn unhook(netlink: &mut Netlink, pins: &Pins, ifindex: u32) -> Result<()> {
@@ -301,23 +298,54 @@ fn unhook(netlink: &mut Netlink, pins: &Pins, ifindex: u32) -> Result<()> {
     clsact::release_qdisc(netlink, pins, ifindex).context("cannot remove a clsact qdisc")
 }
 
-/// Removes every tc filter that belongs to `pin_dir`.
-pub fn remove_filters(pin_dir: &Path) -> Result<()> {
-    let mut netlink = Netlink::new()?;
-    for ifindex in clsact::qdiscs(&mut netlink)
+/// Every filter on the node, with its interface and direction.
+fn all_filters(netlink: &mut Netlink) -> Result<Vec<(u32, Direction, Filter)>> {
+    let mut found = Vec::new();
+    for ifindex in clsact::qdiscs(netlink)
         .context("cannot list qdiscs")?
         .into_keys()
     {
         for direction in Direction::BOTH.into_iter().rev() {
-            clsact::remove_filter(&mut netlink, clsact::handle(pin_dir), ifindex, direction)
+            let filters =
+                clsact::filters(netlink, ifindex, direction).context("cannot list filters")?;
+            found.extend(
+                filters
+                    .into_iter()
+                    .map(|filter| (ifindex, direction, filter)),
+            );
+        }
+    }
+    Ok(found)
+}
+
+pub fn remove_filters(is_doomed: impl Fn(&Filter) -> bool) -> Result<()> {
+    let mut netlink = Netlink::new()?;
+    for (ifindex, direction, filter) in all_filters(&mut netlink)? {
+        if is_doomed(&filter) {
+            clsact::remove_filter(&mut netlink, filter.handle, ifindex, direction)
                 .context("cannot remove a tc filter")?;
         }
     }
     Ok(())
 }
 
+/// The IDs of all programs on the node's interfaces, whoever put them there.
+pub fn attached_programs() -> Result<BTreeSet<u32>> {
+    let mut netlink = Netlink::new()?;
+    let interfaces = devices::read(&mut netlink).context("cannot list the node's interfaces")?;
+    let tcx = interfaces.into_keys().flat_map(|ifindex| {
+        Direction::BOTH
+            .map(|direction| sys::programs_on_interface(ifindex, direction.attach_type()))
+    });
+    let filters = all_filters(&mut netlink)?.into_iter();
+    Ok((tcx
+        .flatten()
+        .chain(filters.filter_map(|(.., filter)| filter.program_id)))
+    .collect())
+}
+
 pub fn remove_all(pins: &Pins) -> Result<()> {
-    remove_filters(pins.root())?;
+    remove_filters(|filter| filter.handle == clsact::handle(pins.root()))?;
     let mut netlink = Netlink::new()?;
     for ifindex in pinned_interfaces(pins)? {
         unhook(&mut netlink, pins, ifindex)?;

@@ -10,7 +10,7 @@ use netlink_packet_route::{
     route::{RouteAttribute, RouteMessage},
 };
 
-use super::{
+use crate::node::{
     devices::{Devices, Kind},
     netlink::Netlink,
 };

@@ -2,11 +2,9 @@
 
 mod allowed;
 mod clsact;
-mod devices;
 mod foreign;
 mod hooks;
 mod location;
-mod netlink;
 mod roles;
 mod sweep;
 
@@ -18,28 +16,29 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use aya::maps::{Array, HashMap, MapData};
+pub use clsact::handle;
 use consul_redirect_ebpf::{Backend, Interface, PortSet};
-pub use hooks::remove_filters;
-use netlink_packet_route::{
-    RouteNetlinkMessage as Message,
-    neighbour::{NeighbourAddress, NeighbourAttribute},
-};
+pub use hooks::{attached_programs, remove_filters};
 pub use roles::{InterfaceOptions, InterfaceRole};
 use serde::{Deserialize, Serialize};
 
 use self::{
     allowed::Allowed,
-    devices::{Devices, Kind},
     foreign::Survey,
     hooks::{Direction, Hooks},
     location::Location,
-    netlink::{Netlink, Notifications},
 };
 use super::{
     Redirect, Repair, Repairs,
     mirror::Mirror,
     object::{Object, PACKET, Program},
     pins::{self, Pins},
+};
+
+use crate::node::{
+    Topology,
+    devices::{Devices, Kind},
+    netlink::Netlink,
 };
 
 /// Every so many rounds of checks on the interfaces, look for other programs again.
@@ -59,19 +58,10 @@ pub struct Hooked {
     pub incompatible_program: Option<String>,
 }
 
-/// What must be read again.
-#[derive(Default)]
-struct Outdated {
-    devices: bool,
-    locations: bool,
-    connections: bool,
-}
-
 pub struct PacketPath {
     object: Object,
     options: InterfaceOptions,
     netlink: Netlink,
-    notifications: Notifications,
     hooks: Hooks,
 
     ports: Array<MapData, PortSet>,
@@ -79,19 +69,22 @@ pub struct PacketPath {
     interfaces: Mirror<HashMap<MapData, u32, Interface>>,
     connections: sweep::Connections,
 
-    devices: Devices,
     roles: BTreeMap<u32, Interface>,
     locations: BTreeMap<IpAddr, Location>,
     written_ports: Option<PortSet>,
     survey: Survey,
-    outdated: Outdated,
+    /// Of the topology that `locations` were found in.
+    located_in: Option<u64>,
+    needs_sweep: bool,
     audits: u32,
     rounds: u32,
     is_settled: bool,
 }
 
+pub const PROGRAMS: [&str; 2] = [Direction::Egress.program(), Direction::Ingress.program()];
+
 fn load(pins: &Pins) -> Result<(Object, [Program; 2])> {
-    Object::load(&PACKET, pins, Direction::BOTH.map(Direction::program), &[])
+    Object::load(&PACKET, pins, PROGRAMS, &[])
 }
 
 pub fn try_programs(pins: &Pins) -> Result<()> {
@@ -122,23 +115,18 @@ impl PacketPath {
         Ok(Self {
             options: options.clone(),
             netlink: Netlink::new().context("cannot open a netlink socket")?,
-            notifications: Notifications::subscribe().context("cannot subscribe to netlink")?,
             hooks,
             ports: object.map("ports")?,
             allowed: Allowed::new(object.map("allowed")?)?,
             interfaces: Mirror::new("interfaces", object.map("interfaces")?)?,
             connections: object.map("connections")?,
             object,
-            devices: Devices::new(),
             roles: BTreeMap::new(),
             locations: BTreeMap::new(),
             written_ports: None,
             survey: Survey::default(),
-            outdated: Outdated {
-                devices: true,
-                locations: true,
-                connections: true,
-            },
+            located_in: None,
+            needs_sweep: true,
             audits: 0,
             rounds: 0,
             is_settled: false,
@@ -146,28 +134,26 @@ impl PacketPath {
     }
 
     /// Puts in place all that the frontends' new values will rely on.
-    pub fn prepare(&mut self, redirects: &[Redirect], repairs: &mut Repairs) -> Result<()> {
+    pub fn prepare(
+        &mut self,
+        redirects: &[Redirect],
+        topology: &mut Topology,
+        repairs: &mut Repairs,
+    ) -> Result<()> {
         let served = || redirects.iter().filter(|redirect| redirect.packets);
         let backends: BTreeSet<IpAddr> = served()
             .filter_map(|redirect| Some(redirect.backend?.address.into()))
             .collect();
 
         let has_new_backend = backends.iter().any(|ip| !self.locations.contains_key(ip));
-        if self.outdated.devices {
-            let devices =
-                devices::read(&mut self.netlink).context("cannot list the node's interfaces")?;
-            self.outdated.connections |= self
-                .devices
-                .keys()
-                .any(|index| !devices.contains_key(index));
-            (self.devices, self.outdated.devices, self.outdated.locations) = (devices, false, true);
-        }
-        if mem::take(&mut self.outdated.locations) || has_new_backend {
+        topology.follow_routes(backends.clone())?;
+        let (devices, version) = (topology.devices(), topology.version());
+        if self.located_in.replace(version) != Some(version) || has_new_backend {
             let last = mem::take(&mut self.locations);
             let find = |&ip: &IpAddr| {
                 (
                     ip,
-                    location::find(&mut self.netlink, &self.devices, ip, last.get(&ip).copied()),
+                    location::find(&mut self.netlink, devices, ip, last.get(&ip).copied()),
                 )
             };
             self.locations = backends.iter().map(find).collect();
@@ -178,7 +164,8 @@ impl PacketPath {
             .iter()
             .map(|redirect| redirect.frontend.address.into())
             .collect();
-        self.roles = roles::assign(&self.devices, &node, &self.options);
+        self.needs_sweep |= self.roles.keys().any(|index| !devices.contains_key(index));
+        self.roles = roles::assign(devices, &node, &self.options);
         self.interfaces.prune(&self.roles)?;
         self.interfaces.write(&self.roles)?;
 
@@ -226,13 +213,13 @@ impl PacketPath {
     }
 
     /// The slower work, which comes after the frontends are written.
-    pub fn finish(&mut self, repairs: &mut Repairs) -> Result<()> {
+    pub fn finish(&mut self, devices: &Devices, repairs: &mut Repairs) -> Result<()> {
         self.allowed.prune()?;
-        let wanted = self.hooked().collect();
+        let wanted = self.hooked(devices).collect();
         // A pod has an IP in the API only once its CNI is done.
         let cni_may_be_busy = |ifindex| {
             self.is_settled
-                && self.devices[&ifindex].kind == Kind::Pair
+                && devices[&ifindex].kind == Kind::Pair
                 && self
                     .locations
                     .values()
@@ -242,16 +229,15 @@ impl PacketPath {
             .want(&mut self.netlink, &wanted, cni_may_be_busy)?;
         self.hooks.work(&mut self.netlink, repairs)?;
         if !self.hooks.has_pending() {
-            self.survey
-                .update(&mut self.netlink, &self.devices, &wanted)?;
+            self.survey.update(&mut self.netlink, devices, &wanted)?;
             self.is_settled = true;
         }
         Ok(())
     }
 
-    pub fn audit(&mut self, repairs: &mut Repairs) -> Result<()> {
+    pub fn audit(&mut self, devices: &Devices, repairs: &mut Repairs) -> Result<()> {
         self.object.ensure_pins(repairs)?;
-        self.outdated.locations = true;
+        self.located_in = None;
         self.audits = self.audits.wrapping_add(1);
         self.allowed.audit(repairs)?;
         if self.hooks.check_some() {
@@ -262,47 +248,27 @@ impl PacketPath {
             }
         }
 
-        if !self.outdated.devices
-            && (mem::take(&mut self.outdated.connections)
-                || self.audits.is_multiple_of(AUDITS_PER_SWEEP))
-        {
+        if mem::take(&mut self.needs_sweep) || self.audits.is_multiple_of(AUDITS_PER_SWEEP) {
             sweep::sweep(
                 &mut self.connections,
-                &self.devices,
+                devices,
                 &self.locations.keys().copied().collect(),
             );
         }
         Ok(())
     }
 
-    /// Completes when there is more for [`Self::prepare`] and [`Self::finish`] to do.
-    pub async fn changed(&mut self) {
-        if self.hooks.has_pending() {
-            return tokio::task::yield_now().await;
-        }
-        match self.hooks.next_due() {
-            Some(due) => drop(tokio::time::timeout_at(due.into(), self.news()).await),
-            None => self.news().await,
-        }
+    /// Has every hook checked at once, and not in its turn.
+    pub fn check_all(&mut self) {
+        self.hooks.check_all();
     }
 
-    async fn news(&mut self) {
-        let mut is_news = false;
-        while !is_news {
-            let take = |message| match message {
-                Some(Message::NewNeighbour(neighbour) | Message::DelNeighbour(neighbour)) => {
-                    let is_backend = neighbour
-                        .attributes
-                        .iter()
-                        .filter_map(address)
-                        .any(|ip| self.locations.contains_key(&ip));
-                    self.outdated.locations |= is_backend;
-                    is_news |= is_backend;
-                }
-                Some(other) if !devices::matters(&other, &self.devices) => {}
-                _ => (self.outdated.devices, is_news) = (true, true),
-            };
-            self.notifications.receive(take).await;
+    /// Completes when interfaces wait for [`Self::finish`].
+    pub async fn has_work(&self) {
+        match self.hooks.next_due() {
+            _ if self.hooks.has_pending() => tokio::task::yield_now().await,
+            Some(due) => tokio::time::sleep_until(due.into()).await,
+            None => std::future::pending().await,
         }
     }
 
@@ -311,32 +277,24 @@ impl PacketPath {
         self.is_settled
     }
 
-    pub fn interfaces(&self) -> Vec<Hooked> {
+    pub fn interfaces(&self, devices: &Devices) -> Vec<Hooked> {
         let describe = |ifindex| Hooked {
-            name: self.devices[&ifindex].name.clone(),
+            name: devices[&ifindex].name.clone(),
             role: self.roles[&ifindex].role.into(),
             fault: self.hooks.fault(ifindex).map(str::to_owned),
             incompatible_program: self.survey.program_on(ifindex).map(str::to_owned),
         };
-        self.hooked()
+        self.hooked(devices)
             .filter(|&ifindex| !self.hooks.is_waiting(ifindex))
             .map(describe)
             .collect()
     }
 
-    fn hooked(&self) -> impl Iterator<Item = u32> {
+    fn hooked(&self, devices: &Devices) -> impl Iterator<Item = u32> {
         self.roles.keys().copied().filter(|index| {
-            self.devices
+            devices
                 .get(index)
                 .is_some_and(|device| device.kind != Kind::Bridge)
         })
-    }
-}
-
-fn address(attribute: &NeighbourAttribute) -> Option<IpAddr> {
-    match *attribute {
-        NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => Some(ip.into()),
-        NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => Some(ip.into()),
-        _ => None,
     }
 }

@@ -9,7 +9,7 @@ use consul_redirect_ebpf::{Interface, Role};
 use glob::Pattern;
 use serde::{Deserialize, Serialize};
 
-use super::devices::{Device, Devices, Kind};
+use crate::node::devices::{Device, Devices, Kind};
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct InterfaceOptions {

@@ -6,7 +6,7 @@ use aya::maps::{HashMap, MapData};
 use consul_redirect_ebpf::{Flow, FlowKey};
 use rustix::time::ClockId;
 
-use super::devices::Devices;
+use crate::node::devices::Devices;
 
 /// As long as conntrack keeps an established connection.
 const IDLE_LIMIT: Duration = Duration::from_hours(5 * 24);

@@ -11,8 +11,10 @@ use super::{Expected, Findings};
 use crate::{
     datapath::Inspector,
     explain::status::{FrontendStatus, Status},
-    plan::{Backend, Decision, Entry},
-    record::Record,
+    model::{
+        checkpoint::Checkpoint,
+        plan::{Backend, Decision, Entry, Note},
+    },
     rules::Protocol,
 };
 
@@ -25,13 +27,13 @@ enum Finding {
 }
 
 pub async fn check_all(
-    record: &Record,
+    checkpoint: &Checkpoint,
     status: &Status,
     expected: Option<&Expected>,
     kernel: &Inspector,
     findings: &mut Findings,
 ) {
-    let checks = (record.entries().iter().zip(&status.frontends))
+    let checks = (checkpoint.entries().iter().zip(&status.frontends))
         .map(|(entry, shown)| check(entry, shown, expected, kernel));
     let results: Vec<_> = stream::iter(checks).buffered(CALLS_AT_ONCE).collect().await;
     for (shown, result) in status.frontends.iter().zip(results) {
@@ -40,16 +42,12 @@ pub async fn check_all(
             Ok(Finding::Notable(finding)) => findings.warn(shown.frontend(), finding),
             Err(error) => findings.fail(shown.frontend(), error),
         }
-        for warning in shown
-            .warnings
-            .iter()
-            .filter(|warning| warning.code == "host_listener")
-        {
+        for warning in shown.warnings.iter().filter(|warning| is_mild(warning)) {
             findings.warn(shown.frontend(), &warning.message);
         }
     }
     for entry in expected.iter().flat_map(|expected| &expected.plan.entries) {
-        if record
+        if checkpoint
             .plan
             .as_ref()
             .is_none_or(|plan| plan.get(&entry.frontend).is_none())
@@ -60,6 +58,10 @@ pub async fn check_all(
             );
         }
     }
+}
+
+fn is_mild(warning: &Note) -> bool {
+    matches!(warning.code.as_str(), "host_listener" | "unguarded")
 }
 
 /// What the plan alone says of a frontend.
@@ -86,15 +88,14 @@ async fn check(
     kernel: &Inspector,
 ) -> Result<Finding> {
     let found = agent(entry)?;
-    if let Some(fault) = shown
-        .warnings
-        .iter()
-        .find(|warning| warning.code != "host_listener")
-    {
+    if let Some(fault) = shown.warnings.iter().find(|warning| !is_mild(warning)) {
         bail!("{}", fault.message);
     }
     let backend = match &entry.decision {
-        Decision::Redirect(backend) => backend,
+        Decision::Redirect(backend) => match &shown.reason {
+            Some(lapse) => bail!("{}", lapse.message),
+            None => backend,
+        },
         Decision::Leave(reason) if reason.code == "host_network" => {
             return Ok(Finding::Sound(found));
         }

@@ -12,11 +12,16 @@ use tokio::time::timeout;
 use self::findings::Findings;
 use super::status::{self, Status};
 use crate::{
-    cluster::{Access, Cluster, View},
+    cluster::Cluster,
     daemon::RunFlags,
-    datapath::{Cgroup, Datapath, Inspector, Pins},
-    plan::{Entry, Facts, Plan},
-    record::Record,
+    datapath::{Datapath, Inspector, Pins},
+    model::{
+        checkpoint::Checkpoint,
+        plan::{Entry, Plan},
+        view::View,
+    },
+    node::{Cgroup, Sandboxes},
+    planner::{self, Facts},
     rules::Rule,
     system,
 };
@@ -48,16 +53,17 @@ pub async fn examine(flags: &RunFlags) -> Result<Findings> {
 
     let installed = pins.as_ref().and_then(|_| {
         let open = Inspector::open(pin_dir)
-            .and_then(|kernel| Ok((status::record(&kernel, pin_dir)?, kernel)));
+            .and_then(|kernel| Ok((status::checkpoint(&kernel, pin_dir)?, kernel)));
         open.inspect_err(|error| findings.fail("loader", error))
             .ok()
     });
-    let stored = installed.as_ref().map(|(record, _)| record);
-    let rules = match stored.filter(|record| record.plan.is_some() && flags.rules.are_defaults()) {
-        Some(record) => record.rules.clone(),
+    let stored = installed.as_ref().map(|(checkpoint, _)| checkpoint);
+    let own_rules = stored.filter(|_| flags.rules.are_defaults());
+    let rules = match own_rules.and_then(Checkpoint::known_rules) {
+        Some(rules) => rules,
         None => flags.rules.rules()?,
     };
-    let expected = expect(&flags.access, &rules, stored).await;
+    let expected = expect(flags, &rules, stored).await;
     let expected = findings.check(
         "API server and RBAC",
         expected,
@@ -76,11 +82,22 @@ pub async fn examine(flags: &RunFlags) -> Result<Findings> {
             |()| "the kernel accepts them",
         );
     }
-    if let Some((record, kernel)) = &installed {
-        let status = Status::new(record.clone(), kernel);
+    if let Some((checkpoint, kernel)) = &installed {
+        let status = Status::new(checkpoint.clone(), kernel);
         check_loader(&status, &mut findings);
-        check_attachment(kernel, cgroup.as_ref(), &mut findings);
-        calls::check_all(record, &status, expected.as_ref(), kernel, &mut findings).await;
+        check_attachment(
+            kernel.attached_cgroup(checkpoint.cgroup.as_ref()),
+            cgroup.as_ref(),
+            &mut findings,
+        );
+        calls::check_all(
+            checkpoint,
+            &status,
+            expected.as_ref(),
+            kernel,
+            &mut findings,
+        )
+        .await;
     } else {
         for entry in entries {
             findings.check(entry.frontend, calls::agent(entry), String::clone);
@@ -107,11 +124,14 @@ fn check_kernel(findings: &mut Findings) {
     }
 }
 
-async fn expect(access: &Access, rules: &[Rule], stored: Option<&Record>) -> Result<Expected> {
+async fn expect(flags: &RunFlags, rules: &[Rule], stored: Option<&Checkpoint>) -> Result<Expected> {
     const FIX: &str = "check that this node can reach the API server";
 
+    let access = &flags.access;
     let api_server = access.api_server().await?;
-    let mut cluster = Cluster::new(access.clone());
+    let mut sandboxes = Sandboxes::new(&flags.node.cni_results)?;
+    let last_node = stored.and_then(|last| last.last_node(&access.node_name, sandboxes.local()));
+    let mut cluster = Cluster::new(access.clone(), last_node);
     cluster.follow(rules.iter());
     let view = timeout(API_PATIENCE, async {
         loop {
@@ -131,9 +151,15 @@ async fn expect(access: &Access, rules: &[Rule], stored: Option<&Record>) -> Res
         .await
         .ok()
         .with_context(|| format!("no answer in time; {FIX}"))??;
-    let facts = Facts::now(api_server, stored.and_then(|record| record.plan.as_ref()));
+    sandboxes.refresh()?;
+    let facts = Facts {
+        api_server,
+        boot: system::boot_time(),
+        local: sandboxes.local(),
+        last: stored.and_then(|checkpoint| checkpoint.plan.as_ref()),
+    };
     Ok(Expected {
-        plan: Plan::new(rules, &view, &facts),
+        plan: planner::plan(rules, &view, facts),
         view,
     })
 }
@@ -161,12 +187,16 @@ fn check_loader(status: &Status, findings: &mut Findings) {
         );
     }
     for warning in &status.warnings {
-        findings.warn(&warning.code, &warning.message);
+        if warning.code == "shadowed" {
+            findings.fail(&warning.code, &warning.message);
+        } else {
+            findings.warn(&warning.code, &warning.message);
+        }
     }
 }
 
-fn check_attachment(kernel: &Inspector, cgroup: Option<&Cgroup>, findings: &mut Findings) {
-    let fault = match kernel.attached_cgroup() {
+fn check_attachment(attached: Option<u64>, cgroup: Option<&Cgroup>, findings: &mut Findings) {
+    let fault = match attached {
         None => "the socket path is not attached; start the loader, or read its log",
         Some(id) if cgroup.is_some_and(|wanted| wanted.id != id) => {
             "the socket path is on another cgroup; give the loader and doctor the same --cgroup"

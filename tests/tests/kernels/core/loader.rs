@@ -4,7 +4,7 @@ use std::fs;
 use std::net::SocketAddr;
 
 use lab::vm::PortableLab;
-use lab::{Load, Node, Reached, Refused, SOCKET_PROGRAMS, Shape, eventually, finish, tools};
+use lab::{Load, Node, Reached, Refused, Shape, eventually, finish, tools};
 
 use super::start;
 
@@ -80,12 +80,7 @@ fn redirects_outlive_a_loader_and_an_upgrade_until_uninstall() {
 
 /// Each program of the socket path is there once, and the packet path uses the best hook there is.
 fn assert_attached(node: &Node) {
-    let names: Vec<_> = node
-        .cgroup_programs()
-        .into_iter()
-        .map(|program| program.name)
-        .collect();
-    assert_eq!(names, SOCKET_PROGRAMS);
+    node.assert_hooked_once();
     let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
     let version: Vec<u32> = release
         .split('.')

@@ -1,5 +1,6 @@
 //! Scenarios that need no more tools than a virtual machine holds.
 
+mod harm;
 mod loader;
 mod packet;
 mod socket;

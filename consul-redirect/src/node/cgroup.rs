@@ -1,16 +1,18 @@
-//! Finds the cgroup that holds every process of the node.
+//! Finds the cgroup that holds every process of the node, and its children.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File},
     os::{
         fd::{AsFd, BorrowedFd},
-        unix::fs::MetadataExt as _,
+        unix::fs::{DirEntryExt as _, MetadataExt as _},
     },
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use procfs::process::Process;
+use serde::{Deserialize, Serialize};
 
 const FIX: &str = "mount the node's /sys/fs/cgroup in the container as a hostPath, or pass its cgroup2 root as --cgroup";
 
@@ -20,10 +22,24 @@ pub struct Cgroup {
     pub id: u64,
 }
 
+/// A cgroup as one process saw it. Another may have it mounted elsewhere, or not at all.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CgroupRef {
+    path: String,
+    pub id: u64,
+}
+
+impl CgroupRef {
+    pub fn open(&self) -> Option<Cgroup> {
+        let at = |path: &Path| Cgroup::open(path).ok().filter(|found| found.id == self.id);
+        at(Path::new(&self.path)).or_else(|| at(&topmost_mount().ok()?))
+    }
+}
+
 impl Cgroup {
     /// The cgroup at `path`, or else the topmost one that is mounted.
     pub fn find(path: Option<&Path>) -> Result<Self> {
-        let cgroup = Self::open(&path.map_or_else(topmost_mount, |path| Ok(path.to_owned()))?)?;
+        let cgroup = path.map_or_else(Self::topmost, Self::open)?;
         // Attaching to a container's own root would succeed, and would affect no other pod.
         ensure!(
             is_machine_root(&cgroup.path) || !cgroup.holds_this_process(),
@@ -31,6 +47,10 @@ impl Cgroup {
             cgroup.path.display()
         );
         Ok(cgroup)
+    }
+
+    pub fn topmost() -> Result<Self> {
+        Self::open(&topmost_mount()?)
     }
 
     pub fn open(path: &Path) -> Result<Self> {
@@ -52,6 +72,33 @@ impl Cgroup {
             path: path.to_owned(),
             id: metadata.ino(),
         })
+    }
+
+    pub fn reference(&self) -> CgroupRef {
+        CgroupRef {
+            path: self.path.to_string_lossy().into_owned(),
+            id: self.id,
+        }
+    }
+
+    /// The paths of the cgroups directly below, by ID.
+    pub fn children(&self) -> Result<BTreeMap<u64, PathBuf>> {
+        let entries = (fs::read_dir(&self.path))
+            .with_context(|| format!("cannot read {}", self.path.display()))?;
+        let directories =
+            (entries.flatten()).filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        Ok(directories
+            .map(|entry| (entry.ino(), entry.path()))
+            .collect())
+    }
+
+    /// Those that are still there when they are opened.
+    pub fn open_children(&self) -> Result<Vec<Self>> {
+        Ok(self
+            .children()?
+            .values()
+            .flat_map(|path| Self::open(path))
+            .collect())
     }
 
     /// `cgroup.procs` cannot be read in a threaded cgroup; `cgroup.threads` can be in any.

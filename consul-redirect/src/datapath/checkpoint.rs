@@ -1,4 +1,5 @@
-//! A document in a pinned map, since bpffs holds no files. It is replaced whole or not at all.
+//! The checkpoint is a document in the pinned map `report`, since bpffs holds no files. It is
+//! replaced whole or not at all.
 //!
 //! Key `[0, 0]` holds the current generation and length; keys `[generation, n]` hold the pieces.
 
@@ -6,13 +7,23 @@ use anyhow::{Context as _, Result};
 use aya::maps::{HashMap, MapData};
 use consul_redirect_ebpf::REPORT_PIECE;
 
+use crate::model::checkpoint::{Checkpoint, Stored};
+
 const HEAD: [u32; 2] = [0, 0];
 
-pub struct Report(pub HashMap<MapData, [u32; 2], [u8; REPORT_PIECE]>);
+pub struct CheckpointMap(pub HashMap<MapData, [u32; 2], [u8; REPORT_PIECE]>);
 
-impl Report {
+impl CheckpointMap {
+    pub fn read(&self) -> Stored {
+        match self.document() {
+            Some(document) => Stored::parse(&document),
+            None if self.head().is_some() => Stored::Unreadable("a piece is missing".into()),
+            None => Stored::Absent,
+        }
+    }
+
     /// `None` if there is no whole document.
-    pub fn read(&self) -> Option<Vec<u8>> {
+    pub fn document(&self) -> Option<Vec<u8>> {
         // A writer may retire the generation while its pieces are being read.
         (0..10).find_map(|_| {
             let (generation, length) = self.head()?;
@@ -26,12 +37,12 @@ impl Report {
     }
 
     /// On failure no document is left, as an outdated one would be trusted by the next loader.
-    pub fn write(&mut self, document: &[u8]) -> Result<()> {
+    pub fn write(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let generation = self
             .head()
             .and_then(|(last, _)| last.checked_add(1))
             .unwrap_or(1);
-        let written = self.write_generation(generation, document);
+        let written = self.write_generation(generation, checkpoint);
         let keys: Vec<_> = self.0.keys().flatten().collect();
         for key in keys {
             if written.is_err() || (key != HEAD && key[0] != generation) {
@@ -41,7 +52,8 @@ impl Report {
         written.context("cannot write to map report")
     }
 
-    fn write_generation(&mut self, generation: u32, document: &[u8]) -> Result<()> {
+    fn write_generation(&mut self, generation: u32, checkpoint: &Checkpoint) -> Result<()> {
+        let document = serde_json::to_vec(checkpoint)?;
         for (piece, bytes) in (0..).zip(document.chunks(REPORT_PIECE)) {
             self.0.insert([generation, piece], padded(bytes), 0)?;
         }

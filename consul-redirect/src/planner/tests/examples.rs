@@ -1,29 +1,20 @@
 use super::*;
 use crate::{
-    cluster::{Service, ServicePort},
-    plan::{Decision, MAX_FRONTENDS, Plan},
+    model::{
+        plan::{Decision, Entry, Plan},
+        view::{Service, ServicePort},
+    },
+    planner::{self, MAX_FRONTENDS},
     rules::{self, Protocol, TargetPort},
 };
 
-fn agent(name: &str, address: &str) -> Pod {
-    Pod {
-        name: name.into(),
-        uid: name.into(),
-        labels: labels("client"),
-        created: after_boot(10),
-        ips: vec![ip(address)],
-        ready: true,
-        ..Pod::default()
-    }
-}
-
 fn plan(rules: &str, view: &View) -> Plan {
-    Plan::new(&rules::parse(rules).unwrap(), view, &facts())
+    planner::plan(&rules::parse(rules).unwrap(), view, facts())
 }
 
 /// Each frontend, with its backend's address or its reason's code.
 fn outline(plan: &Plan) -> Vec<String> {
-    let line = |entry: &crate::plan::Entry| match &entry.decision {
+    let line = |entry: &Entry| match &entry.decision {
         Decision::Redirect(backend) => format!("{} {}", entry.frontend, backend.address),
         Decision::Refuse(note) | Decision::Leave(note) => {
             format!("{} {}", entry.frontend, note.code)
@@ -93,6 +84,18 @@ fn equal_frontends_of_one_rule_merge_without_a_conflict() {
 }
 
 #[test]
+fn only_a_frontend_that_kube_proxy_does_not_serve_may_stand_aside() {
+    let view = with_service(&[(8501, Some(30001)), (8502, Some(8502))]);
+    let plan = plan(
+        "[{name: a, service: consul/client, ports: [8501, 8502]}]",
+        &view,
+    );
+    let yielding = plan.entries.iter().filter(|entry| entry.yields);
+    let yielding: Vec<_> = yielding.map(|entry| entry.frontend.to_string()).collect();
+    assert_eq!(yielding, ["10.0.0.1:8501/tcp"]);
+}
+
+#[test]
 fn a_missing_service_leaves_the_listed_ports_refused() {
     let plan = plan(
         "[{name: a, service: consul/other, ports: [8501]}]",
@@ -154,7 +157,7 @@ fn an_api_server_that_is_dialled_by_name_keeps_its_port_at_every_address() {
         },
         ..facts()
     };
-    let plan = Plan::new(&rules, &view(&[NODE_V4, NODE_V6], []), &facts);
+    let plan = planner::plan(&rules, &view(&[NODE_V4, NODE_V6], []), facts);
     assert_eq!(
         outline(&plan),
         [

@@ -1,15 +1,20 @@
 //! Tests of the plan: examples for its reasons, and seeded properties for its invariants.
 
 mod examples;
+mod placement;
 mod properties;
 
-use std::{net::IpAddr, sync::Arc};
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::Facts;
 use crate::{
-    cluster::{ApiServer, Node, Pod, View},
+    cluster::ApiServer,
+    model::{
+        sandbox::Local,
+        view::{Node, Pod, View},
+    },
     rules::Labels,
 };
 
@@ -26,7 +31,12 @@ fn after_boot(seconds: i64) -> Timestamp {
     Timestamp::constant(1_800_000_000, 0) + SignedDuration::from_secs(seconds)
 }
 
-fn facts() -> Facts {
+static NO_SANDBOXES: Local = Local {
+    addresses: BTreeSet::new(),
+    sandboxes: Vec::new(),
+};
+
+fn facts() -> Facts<'static> {
     let api_server = ApiServer {
         ip: Some(ip(NODE_V4)),
         port: API_PORT,
@@ -34,7 +44,8 @@ fn facts() -> Facts {
     Facts {
         api_server,
         boot: after_boot(0),
-        accepted: [].into(),
+        local: &NO_SANDBOXES,
+        last: None,
     }
 }
 
@@ -46,10 +57,23 @@ fn labels(component: &str) -> Labels {
     .into()
 }
 
+fn agent(name: &str, address: &str) -> Pod {
+    Pod {
+        name: name.into(),
+        uid: name.into(),
+        labels: labels("client"),
+        created: after_boot(10),
+        ips: vec![ip(address)],
+        ready: true,
+        ..Pod::default()
+    }
+}
+
 fn view(node: &[&str], pods: impl IntoIterator<Item = (&'static str, Pod)>) -> View {
-    let node = Arc::new(Node {
-        addresses: node.iter().copied().map(ip).collect(),
-    });
+    let node = Node {
+        internal: node.iter().copied().map(ip).collect(),
+        external: Vec::new(),
+    };
     let mut view = View {
         node,
         ..View::default()

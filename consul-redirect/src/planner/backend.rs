@@ -2,60 +2,61 @@
 
 use std::{cmp::Reverse, net::SocketAddr};
 
-use k8s_openapi::jiff::SignedDuration;
-
-use super::{Backend, Decision, Facts, Frontend, Note, frontends::Claim};
+use super::{
+    frontends::Claim,
+    placement::{Placement, Placements},
+};
 use crate::{
-    cluster::{Pod, View},
+    model::{
+        plan::{Backend, Decision, Frontend, Note},
+        view::{Pod, View},
+    },
     rules::{Namespace, Protocol, Selector, TargetPort},
 };
 
-/// Allows for the clock being set after boot.
-pub(super) const BOOT_MARGIN: SignedDuration = SignedDuration::from_secs(30);
-const MOST_PODS_NAMED: usize = 3;
+const MOST_NAMED: usize = 3;
 
 /// The pods of this node, as one rule sees them.
 pub struct Agents<'a> {
     namespace: &'a Namespace,
+    matching: Vec<&'a Pod>,
     /// Best first, or why there are none.
-    usable: Result<Vec<&'a Pod>, Note>,
-    /// Other pods that declare a hostPort.
+    usable: Result<Vec<(&'a Pod, Placement)>, Note>,
+    /// Other pods that hold a hostPort.
     port_holders: Vec<(&'a Namespace, &'a Pod)>,
 }
 
 impl<'a> Agents<'a> {
     pub fn find(
         namespace: &'a Namespace,
-        selector: Selector,
+        selector: &Selector,
         view: &'a View,
-        facts: &Facts,
+        placements: &mut Placements<'_>,
     ) -> Self {
-        let everyone = || {
-            view.pods
-                .iter()
-                .flat_map(|(namespace, pods)| pods.iter().map(move |pod| (namespace, &**pod)))
-        };
-        let is_agent =
-            |(home, pod): &(&Namespace, &Pod)| *home == namespace && selector.matches(&pod.labels);
+        let (matching, mut port_holders): (Vec<_>, Vec<_>) = (view.all_pods())
+            .partition(|(home, pod)| *home == namespace && selector.matches(&pod.labels));
+        let [matching, others] = [&matching, &port_holders]
+            .map(|pods| pods.iter().map(|&(_, pod)| pod).collect::<Vec<_>>());
+        port_holders.retain(|(_, pod)| {
+            pod.ports.iter().any(|port| port.host_port.is_some()) && placements.has_address(pod)
+        });
 
         let mut usable = Vec::new();
         let mut faults = Vec::new();
-        for (_, pod) in everyone().filter(is_agent) {
-            let strangers = everyone()
-                .filter(|other| !is_agent(other))
-                .map(|(_, other)| other);
-            match fault(pod, facts).or_else(|| lost_its_ip(pod, strangers, facts)) {
-                Some(fault) => faults.push(format!("{} {fault}", pod.name)),
-                None => usable.push(pod),
+        for &pod in &matching {
+            match placements.place(pod, &others) {
+                Ok(placement) => usable.push((pod, placement)),
+                Err(fault) => faults.push(format!("{} {fault}", pod.name)),
             }
         }
         // Readiness ranks and does not gate: an agent with no leader still does useful work.
-        usable.sort_by_key(|pod| (!pod.ready, pod.terminating, Reverse(pod.created), &pod.uid));
+        usable
+            .sort_by_key(|(pod, _)| (!pod.ready, pod.terminating, Reverse(pod.created), &pod.uid));
 
         let usable = if !usable.is_empty() {
             Ok(usable)
         } else if faults.is_empty() {
-            Err(no_match(namespace, &selector, view))
+            Err(no_match(namespace, selector, view))
         } else {
             Err(Note::new(
                 "no_usable_pod",
@@ -65,49 +66,58 @@ impl<'a> Agents<'a> {
                 ),
             ))
         };
-        let holds_a_port = |(_, pod): &(_, &Pod)| {
-            !pod.finished && pod.ports.iter().any(|port| port.host_port.is_some())
-        };
-        let port_holders = everyone()
-            .filter(holds_a_port)
-            .filter(|pod| !is_agent(pod))
-            .collect();
         Self {
             namespace,
+            matching,
             usable,
             port_holders,
         }
     }
 
-    pub fn decide(&self, claim: &Claim) -> Decision {
-        if claim.is_on_node
-            && let Some((namespace, pod)) = self
-                .port_holders
-                .iter()
-                .filter(|(_, pod)| holds(pod, claim.frontend))
-                .min_by_key(|(namespace, pod)| (namespace, &pod.name))
-        {
+    /// Whether an agent has the claim's target among its container ports. `None` with no agent.
+    pub fn declare(&self, claim: &Claim) -> Option<bool> {
+        let protocol = claim.frontend.protocol;
+        let declares = |pod: &&Pod| {
+            let number = port_number(pod, &claim.target, protocol);
+            (pod.ports.iter()).any(|port| (Some(port.number), port.protocol) == (number, protocol))
+        };
+        (!self.matching.is_empty()).then(|| self.matching.iter().any(declares))
+    }
+
+    /// A hostPort in the agents' own namespace takes the frontend, as a Consul server's may. One
+    /// elsewhere does so only if the agent has no such port, or anyone who can create a pod in any
+    /// watched namespace could take the agent's calls.
+    pub fn decide(&self, claim: &Claim, is_declared: bool, warnings: &mut Vec<Note>) -> Decision {
+        let holder = (self.port_holders.iter())
+            .filter(|(_, pod)| claim.is_on_node && holds(pod, claim.frontend))
+            .min_by_key(|(home, pod)| (*home != self.namespace, home, &pod.name));
+        if let Some((home, pod)) = holder {
+            const FIX: &str = "move that pod's port, or take it out of the rule";
+            let holder = format!("pod {home}/{}", pod.name);
+            if *home == self.namespace || !is_declared {
+                let message = format!("{holder} holds this port as a hostPort; {FIX}");
+                return Decision::Leave(Note::new("host_port_held", message));
+            }
             let message = format!(
-                "pod {namespace}/{} holds this port as a hostPort; move that pod's port, or take it out of the rule",
-                pod.name
+                "{holder} has {} as a hostPort, and gets none of the calls that the agent takes; {FIX}",
+                claim.frontend
             );
-            return Decision::Leave(Note::new("host_port_held", message));
+            warnings.push(Note::new("host_port_shadowed", message));
         }
         let pods = match &self.usable {
             Ok(pods) => pods,
             Err(reason) => return Decision::Refuse(reason.clone()),
         };
-        let choice =
-            pods.iter()
-                .map(|pod| self.reach(pod, claim))
-                .reduce(|best, next| match best {
-                    Decision::Refuse(_) if !matches!(next, Decision::Refuse(_)) => next,
-                    _ => best,
-                });
+        let choice = (pods.iter())
+            .map(|(pod, placement)| self.reach(pod, placement, claim))
+            .reduce(|best, next| match best {
+                Decision::Refuse(_) if !matches!(next, Decision::Refuse(_)) => next,
+                _ => best,
+            });
         choice.expect("the list of usable pods is not empty")
     }
 
-    fn reach(&self, pod: &Pod, claim: &Claim) -> Decision {
+    fn reach(&self, pod: &Pod, placement: &Placement, claim: &Claim) -> Decision {
         let Frontend { address, protocol } = claim.frontend;
         let name = format!("{}/{}", self.namespace, pod.name);
         let Some(port) = port_number(pod, &claim.target, protocol) else {
@@ -123,7 +133,7 @@ impl<'a> Agents<'a> {
                 format!("pod {name} listens on the host network itself"),
             ));
         }
-        let Some(&ip) = pod.ips.iter().find(|ip| ip.is_ipv4() == address.is_ipv4()) else {
+        let Some(&ip) = (placement.ips.iter()).find(|ip| ip.is_ipv4() == address.is_ipv4()) else {
             let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };
             let message =
                 format!("pod {name} has no {family} address; dial the node in the other family");
@@ -135,47 +145,10 @@ impl<'a> Agents<'a> {
             address: SocketAddr::new(ip, port),
             ready: pod.ready,
             terminating: pod.terminating,
+            veth: placement.veth.clone(),
+            source: placement.source,
         })
     }
-}
-
-/// Why a pod's status names no address that is its own now.
-fn fault(pod: &Pod, facts: &Facts) -> Option<&'static str> {
-    // A step of the clock moves the boot time, and must not take away a working backend.
-    let is_stale = pod
-        .last_activity
-        .is_some_and(|time| facts.boot.duration_since(time) > BOOT_MARGIN)
-        && !facts.accepted.contains(&pod.uid);
-    if pod.finished {
-        Some("has finished")
-    } else if pod.ips.is_empty() {
-        Some("has no IP yet")
-    } else if is_stale {
-        Some("has a stale status from before the node booted")
-    } else {
-        None
-    }
-}
-
-/// A pod's status can lag behind the release of its IP, and then two pods report it.
-fn lost_its_ip<'a>(
-    pod: &Pod,
-    mut strangers: impl Iterator<Item = &'a Pod>,
-    facts: &Facts,
-) -> Option<&'static str> {
-    let recency = |pod: &Pod| {
-        (
-            !pod.terminating,
-            pod.last_activity.unwrap_or(pod.created).max(pod.created),
-        )
-    };
-    let has_taken_it = |other: &Pod| {
-        other.ips.iter().any(|ip| pod.ips.contains(ip))
-            && fault(other, facts).is_none()
-            && recency(other) >= recency(pod)
-    };
-    (!pod.host_network && strangers.any(has_taken_it))
-        .then_some("reports an IP that a later pod has")
 }
 
 fn port_number(pod: &Pod, target: &TargetPort, protocol: Protocol) -> Option<u16> {
@@ -232,10 +205,10 @@ fn shortfall(pod: &Pod, want: &kube::core::Expression) -> String {
     )
 }
 
-fn some_of(mut items: Vec<String>) -> String {
+pub fn some_of(mut items: Vec<String>) -> String {
     items.sort();
-    if items.len() > MOST_PODS_NAMED {
-        items.truncate(MOST_PODS_NAMED);
+    if items.len() > MOST_NAMED {
+        items.truncate(MOST_NAMED);
         items.push("and more".to_owned());
     }
     items.join(", ")

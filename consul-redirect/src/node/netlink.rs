@@ -41,6 +41,13 @@ impl Netlink {
         })
     }
 
+    /// The kernel heeds the filters of a dump only on such a socket.
+    pub fn strict() -> io::Result<Self> {
+        let netlink = Self::new()?;
+        netlink.socket.set_netlink_get_strict_chk(true)?;
+        Ok(netlink)
+    }
+
     /// Sends one request, and returns its answer if it has one.
     pub fn request(&mut self, message: Message, flags: u16) -> io::Result<Option<Message>> {
         let mut answer = None;
@@ -108,48 +115,71 @@ impl Netlink {
     }
 }
 
-/// Changes to links, addresses, routes and neighbours.
+/// Kinds of notification.
+#[derive(Clone, Copy)]
+pub struct Groups([u32; 3]);
+
+impl Groups {
+    const LINKS: Self = Self([
+        libc::RTNLGRP_LINK,
+        libc::RTNLGRP_IPV4_IFADDR,
+        libc::RTNLGRP_IPV6_IFADDR,
+    ]);
+    pub const ROUTES: Self = Self([
+        libc::RTNLGRP_NEIGH,
+        libc::RTNLGRP_IPV4_ROUTE,
+        libc::RTNLGRP_IPV6_ROUTE,
+    ]);
+}
+
+/// Changes to links and addresses, and on request to routes and neighbours.
 pub struct Notifications(AsyncFd<Socket>);
 
 impl Notifications {
     pub fn subscribe() -> io::Result<Self> {
-        use libc::{
-            RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE,
-            RTNLGRP_LINK, RTNLGRP_NEIGH,
-        };
-
         let socket = open()?;
         socket.set_non_blocking(true)?;
-        for group in [
-            RTNLGRP_LINK,
-            RTNLGRP_NEIGH,
-            RTNLGRP_IPV4_IFADDR,
-            RTNLGRP_IPV6_IFADDR,
-            RTNLGRP_IPV4_ROUTE,
-            RTNLGRP_IPV6_ROUTE,
-        ] {
-            socket.add_membership(group)?;
-        }
         // SAFETY: the socket owns its descriptor, and never replaces it.
-        Ok(Self(unsafe {
+        let notifications = Self(unsafe {
             AsyncFd::register_with_interest(socket, Interest::READABLE | Interest::ERROR)
-        }?))
+        }?);
+        notifications.join(Groups::LINKS)?;
+        Ok(notifications)
     }
 
-    /// Waits, then hands over all that has come. `None` stands for notifications that were lost.
-    pub async fn receive(&self, mut take: impl FnMut(Option<Message>)) {
-        let Ok(mut ready) = self.0.ready(Interest::READABLE | Interest::ERROR).await else {
-            return std::future::pending().await;
-        };
-        while let Ok(received) = ready.try_io(|socket| socket.get_ref().recv_from_full()) {
-            let Ok((bytes, _)) = received else {
-                return take(None);
-            };
-            for message in messages(&bytes) {
-                take(message.ok().and_then(|message| match message.payload {
-                    NetlinkPayload::InnerMessage(message) => Some(message),
-                    _ => None,
-                }));
+    pub fn join(&self, Groups(groups): Groups) -> io::Result<()> {
+        (groups.into_iter()).try_for_each(|group| self.0.get_ref().add_membership(group))
+    }
+
+    pub fn leave(&self, Groups(groups): Groups) {
+        for group in groups {
+            let _ = self.0.get_ref().drop_membership(group);
+        }
+    }
+
+    /// Completes when there may be something to [`Self::take`].
+    pub async fn ready(&self) {
+        match self.0.ready(Interest::READABLE | Interest::ERROR).await {
+            Ok(mut ready) => ready.clear_ready(),
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    /// All that has come. `None` stands for notifications that were lost or cannot be read.
+    pub fn take(&self) -> Vec<Option<Message>> {
+        let mut taken = Vec::new();
+        loop {
+            match self.0.get_ref().recv_from_full() {
+                Ok((bytes, _)) => {
+                    taken.extend(messages(&bytes).map(|message| match message.ok()?.payload {
+                        NetlinkPayload::InnerMessage(message) => Some(message),
+                        _ => None,
+                    }));
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return taken,
+                // An overflow is reported once, and what was queued before it is still there.
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => taken.push(None),
+                Err(_) => return vec![None],
             }
         }
     }

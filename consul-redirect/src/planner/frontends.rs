@@ -2,9 +2,11 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use super::{Frontend, Note};
 use crate::{
-    cluster::{Service, View},
+    model::{
+        plan::{Frontend, Note},
+        view::{Service, View},
+    },
     rules::{Protocol, Rule, Selector, ServiceName, Source, TargetPort},
 };
 
@@ -13,6 +15,16 @@ pub struct Claim {
     pub target: TargetPort,
     /// Whether the address is the node's, and not a cluster IP.
     pub is_on_node: bool,
+    /// Whether kube-proxy serves it too: a cluster IP or a node port.
+    pub is_balanced: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    /// A port of the rule, at the node's addresses.
+    Listed,
+    NodePort,
+    ClusterIp,
 }
 
 /// Equal frontends merge, and the first claim stands.
@@ -23,7 +35,7 @@ impl Claims {
     fn add(
         &mut self,
         ips: &[IpAddr],
-        is_on_node: bool,
+        place: Place,
         port: u16,
         protocol: Protocol,
         target: &TargetPort,
@@ -33,11 +45,13 @@ impl Claims {
                 address: (ip, port).into(),
                 protocol,
             };
-            self.0.entry(frontend).or_insert_with(|| Claim {
+            let claim = self.0.entry(frontend).or_insert_with(|| Claim {
                 frontend,
                 target: target.clone(),
-                is_on_node,
+                is_on_node: place != Place::ClusterIp,
+                is_balanced: false,
             });
+            claim.is_balanced |= place != Place::Listed;
         }
     }
 }
@@ -45,10 +59,10 @@ impl Claims {
 /// The rule's claims, and its selector or the reason why it has none.
 pub fn of(
     rule: &Rule,
+    node: &[IpAddr],
     view: &View,
     warnings: &mut Vec<Note>,
 ) -> (Vec<Claim>, Result<Selector, Note>) {
-    let node = &view.node.addresses;
     if node.is_empty() {
         let message = format!(
             "the Node has no InternalIP or ExternalIP yet, so rule {} has none to serve",
@@ -73,7 +87,7 @@ pub fn of(
         },
     };
     for spec in &rule.ports {
-        claims.add(node, true, spec.port, spec.protocol, &spec.target);
+        claims.add(node, Place::Listed, spec.port, spec.protocol, &spec.target);
     }
     (claims.0.into_values().collect(), selector)
 }
@@ -102,19 +116,25 @@ fn claim_service(rule: &Rule, service: &Service, node: &[IpAddr], claims: &mut C
             .iter()
             .any(|spec| (spec.port, spec.protocol) == (port.port, port.protocol))
         {
-            claims.add(node, true, port.port, port.protocol, &port.target);
+            claims.add(node, Place::Listed, port.port, port.protocol, &port.target);
         }
     }
     for port in &service.ports {
         claims.add(
             &service.cluster_ips,
-            false,
+            Place::ClusterIp,
             port.port,
             port.protocol,
             &port.target,
         );
         if let Some(node_port) = port.node_port {
-            claims.add(node, true, node_port, port.protocol, &port.target);
+            claims.add(
+                node,
+                Place::NodePort,
+                node_port,
+                port.protocol,
+                &port.target,
+            );
         }
     }
 }

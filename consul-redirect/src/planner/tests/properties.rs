@@ -2,8 +2,11 @@ use proptest::{collection::vec, option, prelude::*, sample::select, test_runner:
 
 use super::*;
 use crate::{
-    cluster::ContainerPort,
-    plan::{Decision, Entry, Plan, backend::BOOT_MARGIN},
+    model::{
+        plan::{Decision, Entry, Plan},
+        view::ContainerPort,
+    },
+    planner::{self, placement::BOOT_MARGIN},
     rules::{self, Protocol, Rule, Source},
 };
 
@@ -76,8 +79,13 @@ fn any_rules() -> impl Strategy<Value = Vec<Rule>> {
     })
 }
 
-fn plan(rules: &[Rule], pods: &Pods, facts: &Facts) -> Plan {
-    Plan::new(rules, &view(&[NODE_V4, NODE_V6], pods.clone()), facts)
+fn plan(rules: &[Rule], pods: &Pods, facts: &Facts<'_>) -> Plan {
+    planner::plan(rules, &view(&[NODE_V4, NODE_V6], pods.clone()), *facts)
+}
+
+fn is_home(rules: &[Rule], entry: &Entry, home: &str) -> bool {
+    (rules.iter())
+        .any(|rule| rule.name == entry.rule && rule.source.namespace().to_string() == home)
 }
 
 fn selects(rules: &[Rule], entry: &Entry, (home, pod): &(&str, Pod)) -> bool {
@@ -158,8 +166,12 @@ proptest! {
     fn only_the_api_server_and_other_pods_host_ports_are_left_alone(rules in any_rules(), pods in any_pods()) {
         for entry in &plan(&rules, &pods, &facts()).entries {
             let address = entry.frontend.address;
-            let is_held = pods.iter().filter(|pod| !selects(&rules, entry, pod)).any(|(_, pod)| {
-                !pod.finished && pod.ports.iter().any(|port| port.host_port == Some(address.port()))
+            let mut agents = pods.iter().filter(|pod| selects(&rules, entry, pod));
+            let is_declared = agents.any(|(_, pod)| pod.ports.iter().any(|port| port.number == address.port()));
+            let is_held = pods.iter().filter(|pod| !selects(&rules, entry, pod)).any(|(home, pod)| {
+                let is_there = !pod.finished && !pod.ips.is_empty();
+                is_there && pod.ports.iter().any(|port| port.host_port == Some(address.port()))
+                    && (is_home(&rules, entry, home) || !is_declared)
             });
             prop_assert_eq!(!entry.is_claimed(), is_held || address == (ip(NODE_V4), API_PORT).into());
         }
@@ -177,8 +189,7 @@ proptest! {
     #[test]
     fn a_step_of_the_clock_takes_no_backend_away(rules in any_rules(), pods in any_pods()) {
         let before = plan(&rules, &pods, &facts());
-        let accepted = before.backends().map(|backend| backend.uid.clone()).collect();
-        let after = plan(&rules, &pods, &Facts { boot: after_boot(100_000), accepted, ..facts() });
+        let after = plan(&rules, &pods, &Facts { boot: after_boot(100_000), last: Some(&before), ..facts() });
         prop_assert_eq!(before.backends().collect::<Vec<_>>(), after.backends().collect::<Vec<_>>());
     }
 }

@@ -1,0 +1,319 @@
+//! Keeps the socket path on the node's root cgroup, and on each of its children.
+//!
+//! Unless its socket load balancer is on, Cilium detaches every program of the root cgroup when it
+//! starts. Before 1.18.14 it takes a link's refusal for a failure, and then installs no route to
+//! any other node. So the root has plain attachments, which anyone may detach. They serve the
+//! processes in the root itself, and in children that are not hooked yet.
+//!
+//! Pods do not depend on them. Each child has links, which Cilium does not look at.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    os::fd::{AsFd as _, BorrowedFd},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, Result};
+use rustix::fs::inotify::WatchFlags;
+
+use crate::{
+    datapath::{
+        Repair, Repairs,
+        link::{self, Link},
+        object::Program,
+        pins::{self, Pinned, Pins},
+        sys::{self, Anchor, AttachType},
+    },
+    node::{Cgroup, DirectoryWatch},
+};
+
+/// In the order of attachment, so that no socket is redirected before its peer can be restored.
+pub const HOOKS: [(&str, AttachType); 4] = [
+    ("getpeername4", AttachType::BPF_CGROUP_INET4_GETPEERNAME),
+    ("getpeername6", AttachType::BPF_CGROUP_INET6_GETPEERNAME),
+    ("connect4", AttachType::BPF_CGROUP_INET4_CONNECT),
+    ("connect6", AttachType::BPF_CGROUP_INET6_CONNECT),
+];
+
+/// One of something for each of [`HOOKS`].
+type PerHook<T> = [T; HOOKS.len()];
+
+pub struct CgroupHooks {
+    pins: Pins,
+    root: Cgroup,
+    /// The last loader's root, if it had another.
+    former_root: Option<Cgroup>,
+    root_programs: PerHook<(Pinned, u32)>,
+    child_programs: PerHook<Program>,
+    children: BTreeMap<u64, PerHook<Link>>,
+    /// The children that could not be hooked, and why.
+    faults: BTreeMap<PathBuf, String>,
+    watch: Option<DirectoryWatch>,
+    is_attached: bool,
+}
+
+impl CgroupHooks {
+    pub fn new(
+        pins: &Pins,
+        root: Cgroup,
+        former_root: Option<Cgroup>,
+        root_programs: PerHook<Program>,
+        child_programs: PerHook<Program>,
+    ) -> Self {
+        let mut names = HOOKS.into_iter().map(|(name, _)| name);
+        let root_programs = root_programs.map(|program| {
+            let (name, id) = (names.next().unwrap_or_default(), program.id);
+            let path = pins.root_programs().join(format!("{name}-{id}"));
+            (Pinned::new(program.into(), path), id)
+        });
+        Self {
+            pins: pins.clone(),
+            former_root: former_root.filter(|former| former.id != root.id),
+            root,
+            root_programs,
+            child_programs,
+            children: BTreeMap::new(),
+            faults: BTreeMap::new(),
+            watch: None,
+            is_attached: false,
+        }
+    }
+
+    pub fn root(&self) -> &Cgroup {
+        &self.root
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.is_attached
+    }
+
+    pub fn faults(&self) -> &BTreeMap<PathBuf, String> {
+        &self.faults
+    }
+
+    /// Completes when a child may have come or gone.
+    pub async fn changed(&self) {
+        DirectoryWatch::ready(self.watch.as_ref()).await;
+    }
+
+    /// Attaches whatever is not attached, and then removes what earlier loaders left.
+    pub fn ensure(&mut self, repairs: &mut Repairs) -> Result<()> {
+        self.root = Cgroup::open(&self.root.path)?;
+        // Without a watch, the next audit finds a new child.
+        if self.watch.as_ref().and_then(DirectoryWatch::take).is_none() {
+            let events = WatchFlags::CREATE | WatchFlags::DELETE;
+            self.watch = DirectoryWatch::new(&self.root.path, events).ok();
+        }
+        self.ensure_children(repairs)?;
+        self.ensure_root(repairs)?;
+        if !self.is_attached {
+            remove_released_links(&self.pins)?;
+            self.is_attached = true;
+        }
+        Ok(())
+    }
+
+    fn ensure_children(&mut self, repairs: &mut Repairs) -> Result<()> {
+        let wanted = self.root.children()?;
+        let mut known: BTreeSet<_> = self.children.keys().copied().collect();
+        if !self.is_attached {
+            known.extend(pinned_children(&self.pins)?);
+        }
+        self.faults.clear();
+        for (&id, path) in &wanted {
+            match self.ensure_child(id, path, repairs) {
+                Err(error) if path.exists() => {
+                    self.faults.insert(path.clone(), format!("{error:#}"));
+                }
+                _ => {}
+            }
+        }
+        for id in known.into_iter().filter(|id| !wanted.contains_key(id)) {
+            unhook_child(&self.pins, id)?;
+            self.children.remove(&id);
+        }
+        Ok(())
+    }
+
+    fn ensure_child(&mut self, id: u64, path: &Path, repairs: &mut Repairs) -> Result<()> {
+        let links = self.children.entry(id).or_insert_with(|| {
+            HOOKS.map(|(name, attach_type)| Link::new(child_pin(&self.pins, id, name), attach_type))
+        });
+        for (link, program) in links.iter_mut().zip(&self.child_programs) {
+            let create = |attach_type| {
+                let cgroup = std::fs::File::open(path)?;
+                sys::link_to_cgroup(program.as_fd(), cgroup.as_fd(), attach_type)
+            };
+            link.ensure(Anchor::Cgroup { id }, program, repairs, create)?;
+        }
+        Ok(())
+    }
+
+    /// A program is pinned before it is attached, and unpinned after it is detached. So after a kill
+    /// at any step, the next loader has a pin of every program that is on the root.
+    fn ensure_root(&mut self, repairs: &mut Repairs) -> Result<()> {
+        let mut was_swept = false;
+        for ((name, attach_type), (program, id)) in HOOKS.into_iter().zip(&mut self.root_programs) {
+            if program.ensure()? {
+                repairs.note(
+                    Repair::Pin,
+                    format_args!("the root's {name} had lost its pin"),
+                );
+            }
+            let mut earlier = BTreeMap::new();
+            if !self.is_attached {
+                earlier = pinned_root_programs(&self.pins, name)?;
+                earlier.remove(id);
+            }
+            let hook = (self.root.as_fd(), attach_type);
+            let attached = sys::programs_on_cgroup(hook).context("BPF_PROG_QUERY failed")?;
+            if !attached.contains(id) {
+                let replaced = attached
+                    .iter()
+                    .find_map(|id| Some(earlier.get(id)?.as_fd()));
+                sys::attach_to_cgroup(hook, program.as_fd(), replaced).with_context(|| {
+                    format!("cannot attach {name} to {}", self.root.path.display())
+                })?;
+                was_swept = self.is_attached;
+            }
+            let roots = self.former_root.iter().chain([&self.root]);
+            remove_root_programs(earlier, attach_type, roots)?;
+        }
+        if was_swept {
+            let damage = format_args!("the root cgroup's programs were detached, as by Cilium");
+            repairs.note(Repair::Link, damage);
+        }
+        Ok(())
+    }
+
+    /// The IDs of other programs on our hooks.
+    pub fn others(&self) -> Result<BTreeSet<u32>> {
+        let mut others = programs_under(&self.root)?;
+        others.retain(|id| {
+            self.child_programs.iter().all(|own| own.id != *id)
+                && self.root_programs.iter().all(|(_, own)| own != id)
+        });
+        Ok(others)
+    }
+
+    /// Whether on some child another program sees a `connect` before ours does.
+    pub fn is_preceded(&self) -> bool {
+        let children = self.root.open_children().unwrap_or_default();
+        let connects = || HOOKS.iter().zip(&self.child_programs).skip(2);
+        children.iter().any(|child| {
+            connects().any(|(&(_, attach_type), own)| {
+                let attached = sys::programs_on_cgroup((child.as_fd(), attach_type));
+                attached.is_ok_and(|ids| ids.first().is_some_and(|first| *first != own.id))
+            })
+        })
+    }
+}
+
+/// The IDs of all programs on [`HOOKS`] of a root cgroup and of its children.
+pub fn programs_under(root: &Cgroup) -> Result<BTreeSet<u32>> {
+    let children = root.open_children()?;
+    let hooks = (children.iter().chain([root]))
+        .flat_map(|cgroup| HOOKS.map(|(_, attach_type)| (cgroup.as_fd(), attach_type)));
+    Ok(hooks.flat_map(sys::programs_on_cgroup).flatten().collect())
+}
+
+/// Detaches a program from whichever hook of the root it is plainly attached to, if any.
+pub fn detach_from_root(root: &Cgroup, program: BorrowedFd<'_>) {
+    for (_, attach_type) in HOOKS {
+        let _ = sys::detach_from_cgroup((root.as_fd(), attach_type), program);
+    }
+}
+
+/// Whether the pinned programs see the calls of every pod. Without `root`, the pins alone tell.
+pub fn is_attached(pins: &Pins, root: Option<&Cgroup>) -> bool {
+    let has_child = |id: u64| linked_cgroup(|name| child_pin(pins, id, name)) == Some(id);
+    let Some(root) = root else {
+        return pinned_children(pins).is_ok_and(|ids| ids.into_iter().any(has_child));
+    };
+    let has_root = || {
+        HOOKS.into_iter().all(|(name, attach_type)| {
+            let own = pinned_root_programs(pins, name).unwrap_or_default();
+            let attached = sys::programs_on_cgroup((root.as_fd(), attach_type));
+            attached.is_ok_and(|ids| ids.iter().any(|id| own.contains_key(id)))
+        })
+    };
+    let children = root.children().unwrap_or_default();
+    (!children.is_empty() && children.into_keys().all(has_child)) || has_root()
+}
+
+/// The ID of the cgroup that release 0.1.0's links are all attached to.
+pub fn released_root(pins: &Pins) -> Option<u64> {
+    linked_cgroup(|name| pins.links().join(name))
+}
+
+fn linked_cgroup(pin: impl Fn(&str) -> PathBuf) -> Option<u64> {
+    let [first, rest @ ..] = HOOKS.map(|(name, _)| {
+        let link = Pinned::open(&pin(name)).ok()??;
+        match sys::link_info(link.as_fd()).ok()?.anchor? {
+            Anchor::Cgroup { id } => Some(id),
+            Anchor::Interface { .. } => None,
+        }
+    });
+    first.filter(|_| rest.iter().all(|&other| other == first))
+}
+
+/// Without `root`, its programs stay attached, and do nothing once the maps are unpinned.
+pub fn remove_all(pins: &Pins, root: Option<&Cgroup>) -> Result<()> {
+    remove_released_links(pins)?;
+    for (name, attach_type) in HOOKS.into_iter().rev() {
+        remove_root_programs(
+            pinned_root_programs(pins, name)?,
+            attach_type,
+            root.into_iter(),
+        )?;
+    }
+    (pinned_children(pins)?.into_iter()).try_for_each(|id| unhook_child(pins, id))
+}
+
+fn remove_released_links(pins: &Pins) -> Result<()> {
+    for (name, _) in HOOKS.iter().rev() {
+        link::remove(&pins.links().join(name))?;
+    }
+    let _ = std::fs::remove_dir(pins.links());
+    Ok(())
+}
+
+fn child_pin(pins: &Pins, id: u64, hook: &str) -> PathBuf {
+    pins.cgroups().join(format!("{id}-{hook}"))
+}
+
+fn pinned_children(pins: &Pins) -> Result<BTreeSet<u64>> {
+    pins::numbers_in(&pins.cgroups())
+}
+
+fn unhook_child(pins: &Pins, id: u64) -> Result<()> {
+    (HOOKS.iter().rev()).try_for_each(|(name, _)| link::remove(&child_pin(pins, id, name)))
+}
+
+/// By program ID.
+fn pinned_root_programs(pins: &Pins, hook: &str) -> Result<BTreeMap<u32, Pinned>> {
+    let mut programs = BTreeMap::new();
+    for name in pins::names_in(&pins.root_programs())? {
+        if let Some((_, id)) = name.split_once('-').filter(|(own, _)| *own == hook)
+            && let Ok(id) = id.parse()
+            && let Some(program) = Pinned::open(&pins.root_programs().join(&name))?
+        {
+            programs.insert(id, program);
+        }
+    }
+    Ok(programs)
+}
+
+fn remove_root_programs<'a>(
+    programs: BTreeMap<u32, Pinned>,
+    attach_type: AttachType,
+    roots: impl Iterator<Item = &'a Cgroup> + Clone,
+) -> Result<()> {
+    programs.into_values().try_for_each(|program| {
+        for root in roots.clone() {
+            // It may have been replaced, or swept.
+            let _ = sys::detach_from_cgroup((root.as_fd(), attach_type), program.as_fd());
+        }
+        pins::remove_file(program.path())
+    })
+}

@@ -1,0 +1,3 @@
+//! Where the programs are attached.
+
+pub mod cgroup;

@@ -1,0 +1,131 @@
+//! Finds consul-redirect's programs by where they are attached, and not through pins.
+//!
+//! Programs outlive the sight of their pins when `--pin-dir` changes or a second bpffs is mounted
+//! over the first. They then go on by a plan that nobody keeps up, ahead of the next loader's.
+//! A second release on the same node looks much the same, but has a loader or other frontends.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    os::fd::AsFd as _,
+};
+
+use aya::{
+    maps::{Array, HashMap, Map, MapData, MapError, MapInfo},
+    programs::{ProgramInfo, loaded_links, loaded_programs},
+};
+use consul_redirect_ebpf::{Endpoint, Flags, Heartbeat, Target};
+use tracing::warn;
+
+use super::{frontends, hooks::cgroup, packet, socket, sys};
+use crate::node::Cgroup;
+
+/// A program with one of our names and none of these maps is someone else's.
+const TELLTALE_MAPS: [&str; 3] = ["frontends", "dials", "origins"];
+
+/// The programs of one installation, which are those that share maps.
+#[derive(Default)]
+pub struct Stray {
+    programs: Vec<ProgramInfo>,
+    /// Their names, by ID.
+    maps: BTreeMap<u32, String>,
+}
+
+/// The installations that the programs with these IDs belong to. `None` if they cannot be looked
+/// at, which takes `CAP_SYS_ADMIN`.
+pub fn among(ids: &BTreeSet<u32>) -> Option<Vec<Stray>> {
+    let mut strays = Vec::<Stray>::new();
+    if ids.is_empty() {
+        return Some(strays);
+    }
+    let mut loaded = loaded_programs().flatten().peekable();
+    loaded.peek()?;
+    let has_our_name = |program: &ProgramInfo| {
+        let mut names = socket::PROGRAMS.into_iter().chain(packet::PROGRAMS);
+        names.any(|name| program.name_as_str() == Some(name))
+    };
+    for program in loaded.filter(|program| ids.contains(&program.id()) && has_our_name(program)) {
+        let map_ids = program.map_ids().ok().flatten().unwrap_or_default();
+        let name = |id| Some((id, MapInfo::from_id(id).ok()?.name_as_str()?.to_owned()));
+        let mut stray = Stray {
+            maps: map_ids.iter().copied().filter_map(name).collect(),
+            programs: vec![program],
+        };
+        let map_ids = map_ids.into_iter().collect();
+        for kin in strays.extract_if(.., |other| other.uses_any(&map_ids)) {
+            stray.programs.extend(kin.programs);
+            stray.maps.extend(kin.maps);
+        }
+        strays.push(stray);
+    }
+    strays.retain(|stray| (stray.maps.values()).any(|name| TELLTALE_MAPS.contains(&name.as_str())));
+    Some(strays)
+}
+
+impl Stray {
+    pub fn uses_any(&self, map_ids: &BTreeSet<u32>) -> bool {
+        self.maps.keys().any(|id| map_ids.contains(id))
+    }
+
+    pub fn has_program(&self, id: u32) -> bool {
+        self.programs.iter().any(|program| program.id() == id)
+    }
+
+    /// Whether it was loaded for this pin directory. Release 0.1.0's programs do not tell.
+    pub fn is_of(&self, installation: u32) -> bool {
+        (self.heartbeat()).is_some_and(|beat| beat.installation == installation)
+    }
+
+    pub fn has_loader(&self) -> bool {
+        self.heartbeat().is_some_and(frontends::is_beating)
+    }
+
+    pub fn frontends(&self) -> Vec<Endpoint> {
+        let map = self.frontend_map();
+        map.iter().flat_map(HashMap::keys).flatten().collect()
+    }
+
+    /// Deletes those of `wanted` that it enforces. Returns whether it has no use left.
+    pub fn give_up(&mut self, wanted: &BTreeSet<Endpoint>) -> bool {
+        let Some(mut map) = self.frontend_map() else {
+            return true;
+        };
+        let taken: Vec<_> = (map.iter().flatten())
+            .filter(|(key, value)| wanted.contains(key) && !value.flags.contains(Flags::OBSERVE))
+            .collect();
+        let taken = (taken.iter().filter(|(key, _)| map.remove(key).is_ok())).count();
+        if taken > 0 {
+            warn!(
+                "took {taken} frontends from the programs of an earlier loader, whose pins are not under --pin-dir"
+            );
+        }
+        taken > 0 && self.frontends().is_empty()
+    }
+
+    /// Detaches its links, and its programs from `root`. clsact filters are left.
+    pub fn detach(&self, root: Option<&Cgroup>) {
+        let links = loaded_links().flatten();
+        for link in links.filter(|link| self.has_program(link.program_id())) {
+            let _ = sys::link_by_id(link.id()).and_then(|link| sys::detach_link(link.as_fd()));
+        }
+        if let Some(root) = root {
+            for program in self.programs.iter().flat_map(ProgramInfo::fd) {
+                cgroup::detach_from_root(root, program.as_fd());
+            }
+        }
+    }
+
+    fn frontend_map(&self) -> Option<HashMap<MapData, Endpoint, Target>> {
+        self.map("frontends")
+    }
+
+    fn heartbeat(&self) -> Option<Heartbeat> {
+        let map: Array<MapData, Heartbeat> = self.map("heartbeat")?;
+        map.get(&0, 0).ok()
+    }
+
+    fn map<T: TryFrom<Map, Error = MapError>>(&self, name: &str) -> Option<T> {
+        let (&id, _) = self.maps.iter().find(|(_, own)| *own == name)?;
+        let map = MapData::from_id(id).and_then(Map::from_map_data);
+        map.and_then(T::try_from).ok()
+    }
+}

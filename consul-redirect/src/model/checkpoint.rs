@@ -1,0 +1,264 @@
+//! What the loader keeps in the pin directory: for `status`, and for its successor.
+//!
+//! It is JSON, and part of the pin layout. Fields may be added, with defaults; none may change. The
+//! reader may be older than the writer, so it passes over what it does not know.
+
+use consul_redirect_ebpf as ebpf;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::{
+    plan::{Entry, Frontend, Note, Plan},
+    sandbox::{Binding, Local},
+    view::Node,
+};
+use crate::{
+    cluster::Freshness,
+    datapath::Hooked,
+    node::CgroupRef,
+    rules::{Protocol, Rule},
+};
+
+/// What a pin directory holds.
+#[derive(Debug, PartialEq)]
+pub enum Stored {
+    Absent,
+    /// Something is there, and this is why it cannot be used.
+    Unreadable(String),
+    Found(Box<Checkpoint>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Checkpoint {
+    pub version: String,
+    pub node: String,
+    /// The rules that the plan was made from, as they were written.
+    pub rules: Value,
+    /// `None` until some loader has had a whole view.
+    pub plan: Option<Plan>,
+    pub view: Freshness,
+    /// Why the config file is not in force.
+    pub config_error: Option<String>,
+    /// Why the plan is not wholly in the kernel.
+    pub apply_error: Option<String>,
+    pub interfaces: Vec<Hooked>,
+    /// What the Node last listed.
+    #[serde(skip_serializing_if = "Node::is_empty")]
+    pub addresses: Node,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cgroup: Option<CgroupRef>,
+    /// What is amiss with the hooks, though the plan was applied.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hook_faults: Vec<Note>,
+    /// How many frontends were left out in reading, being of a kind that this release does not know.
+    #[serde(skip)]
+    pub unknown_entries: usize,
+}
+
+impl Stored {
+    pub fn cgroup(&self) -> Option<&CgroupRef> {
+        match self {
+            Self::Found(checkpoint) => checkpoint.cgroup.as_ref(),
+            Self::Absent | Self::Unreadable(_) => None,
+        }
+    }
+
+    pub fn parse(bytes: &[u8]) -> Self {
+        let read = serde_json::from_slice(bytes).or_else(|_| {
+            let mut document: Value = serde_json::from_slice(bytes)?;
+            drop_unknown::<Hooked>(&mut document, "/interfaces");
+            drop_unknown::<Binding>(&mut document, "/plan/bindings");
+            let unknown_entries = drop_unknown::<Entry>(&mut document, "/plan/entries");
+            serde_json::from_value(document).map(|known| Checkpoint {
+                unknown_entries,
+                ..known
+            })
+        });
+        match read {
+            Ok(checkpoint) => Self::Found(Box::new(checkpoint)),
+            Err(error) => Self::Unreadable(error.to_string()),
+        }
+    }
+}
+
+/// Takes the members that are no `T` out of a list or a map, and returns their number.
+fn drop_unknown<T: DeserializeOwned>(document: &mut Value, pointer: &str) -> usize {
+    let mut dropped = 0;
+    let mut keep = |member: &Value| T::deserialize(member).inspect_err(|_| dropped += 1).is_ok();
+    match document.pointer_mut(pointer) {
+        Some(Value::Array(list)) => list.retain(|member| keep(member)),
+        Some(Value::Object(map)) => map.retain(|_, member| keep(member)),
+        _ => {}
+    }
+    dropped
+}
+
+impl Checkpoint {
+    /// `None` if there is no plan, or its rules have a key or a value of a later release.
+    pub fn known_rules(&self) -> Option<Vec<Rule>> {
+        self.plan.as_ref().and(Vec::deserialize(&self.rules).ok())
+    }
+
+    /// The addresses that the Node `name` is known to have had.
+    pub fn last_node(&self, name: &str, local: &Local) -> Option<Node> {
+        let mut node = self.addresses.clone();
+        if node.is_empty() {
+            // Release 0.1.0 stored only the frontends, among which are cluster IPs.
+            let ips = self
+                .entries()
+                .iter()
+                .map(|entry| entry.frontend.address.ip());
+            node.internal = ips.filter(|ip| local.addresses.contains(ip)).collect();
+            node.internal.dedup();
+        }
+        (self.node == name && !node.is_empty()).then_some(node)
+    }
+
+    pub fn entries(&self) -> &[Entry] {
+        self.plan.as_ref().map_or(&[], |plan| &plan.entries)
+    }
+
+    /// Why the packet path cannot be relied on, on this node.
+    pub fn packet_path_fault(&self) -> Option<Note> {
+        let (interface, program) = (self.interfaces.iter())
+            .find_map(|hooked| Some((&hooked.name, hooked.incompatible_program.as_ref()?)))?;
+        let message = format!(
+            "the packet path cannot work beside program {program} on {interface}, which forwards or polices packets itself; \
+             use TCP with the socket path and no allowFrom, or that CNI's own hostPort"
+        );
+        Some(Note::new("unsupported", message))
+    }
+
+    /// Faults of the rules and of the node, as opposed to those of one frontend.
+    pub fn warnings(&self) -> Vec<Note> {
+        let planned = self
+            .plan
+            .iter()
+            .flat_map(|plan| plan.warnings.iter().cloned());
+        let unhooked = self
+            .interfaces
+            .iter()
+            .filter_map(|Hooked { name, fault, .. }| {
+                Some(Note::new(
+                    "interface_not_hooked",
+                    format!("the packet path is not on {name}: {}", fault.as_ref()?),
+                ))
+            });
+        let failed = self
+            .apply_error
+            .iter()
+            .map(|error| Note::new("apply_failed", error));
+        let unknown = (self.unknown_entries > 0).then(|| {
+            let message = format!(
+                "{} frontends of the stored plan are not shown, as release {} wrote them; use that release, or wait for this one's first view",
+                self.unknown_entries, self.version
+            );
+            Note::new("unknown_frontends", message)
+        });
+        let hooks = self.hook_faults.iter().cloned();
+        (planned
+            .chain(unhooked)
+            .chain(hooks)
+            .chain(failed)
+            .chain(unknown))
+        .collect()
+    }
+}
+
+impl Frontend {
+    pub fn endpoint(&self) -> ebpf::Endpoint {
+        let protocol = match self.protocol {
+            Protocol::Tcp => ebpf::Protocol::TCP,
+            Protocol::Udp => ebpf::Protocol::UDP,
+        };
+        ebpf::Endpoint::from_socket(self.address, protocol)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As the first release of layout v1 stored it. Never edit this; add another beside it.
+    const V1: &str = r#"{
+        "version": "0.1.0", "node": "a",
+        "rules": [{"name": "default", "namespace": "consul", "selector": "app=consul", "ports": ["53:8600/udp"],
+                   "allowFrom": ["10.0.0.0/8"], "datapath": "socket", "observe": false}],
+        "plan": {"warnings": [{"code": "rule_conflict", "message": "m"}], "entries": [
+            {"frontend": {"address": "10.0.0.1:53", "protocol": "udp"}, "rule": "default", "datapath": "socket",
+             "allow_from": ["10.0.0.0/8"], "observe": false, "decision": {"redirect":
+                {"pod": "consul/a", "uid": "u", "address": "10.1.0.2:8600", "ready": true, "terminating": false}}},
+            {"frontend": {"address": "10.0.0.2:53", "protocol": "tcp"}, "rule": "default", "datapath": "packet",
+             "allow_from": [], "observe": true, "decision": {"refuse": {"code": "c", "message": "m"}}},
+            {"frontend": {"address": "[fd00::1]:53", "protocol": "udp"}, "rule": "default", "datapath": "socket",
+             "allow_from": [], "observe": false, "decision": {"leave": {"code": "c", "message": "m"}}}]},
+        "view": {"heard": {"secs": 5, "nanos": 0}, "patience": {"secs": 65, "nanos": 0}, "errors": [], "waiting_for": []},
+        "config_error": null, "apply_error": null,
+        "interfaces": [{"name": "eth0", "role": "outside", "fault": "f", "incompatible_program": "cil_x"}]
+    }"#;
+
+    fn read(text: &str) -> Checkpoint {
+        match Stored::parse(text.as_bytes()) {
+            Stored::Found(checkpoint) => *checkpoint,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn a_checkpoint_of_layout_v1_opens_whole() {
+        let checkpoint = read(V1);
+        assert_eq!(
+            serde_json::to_value(&checkpoint).unwrap(),
+            serde_json::from_str::<Value>(V1).unwrap()
+        );
+        assert_eq!(checkpoint.entries().len(), 3);
+        assert_eq!(checkpoint.known_rules().unwrap().len(), 1);
+    }
+
+    #[test]
+    fn a_later_releases_fields_are_passed_over_at_every_level() {
+        let later = V1.replace(r#"{""#, r#"{"added": 1, ""#);
+        // A decision and a duration are not lists of fields.
+        let later = ["redirect", "refuse", "leave", "secs"]
+            .iter()
+            .fold(later, |text, key| {
+                text.replace(&format!(r#""added": 1, "{key}""#), &format!("{key:?}"))
+            });
+        let checkpoint = read(&later.replacen('{', r#"{"added": 1,"#, 1));
+
+        assert_eq!(checkpoint.known_rules(), None);
+        let rules = read(V1).rules;
+        assert_eq!(
+            Checkpoint {
+                rules,
+                ..checkpoint
+            },
+            read(V1)
+        );
+    }
+
+    #[test]
+    fn a_later_releases_variants_cost_only_what_holds_them() {
+        for (old, new, entries, interfaces) in [
+            (r#""leave""#, r#""mirror""#, 2, 1),
+            (r#""datapath": "packet""#, r#""datapath": "pod""#, 2, 1),
+            (r#""protocol": "tcp""#, r#""protocol": "sctp""#, 2, 1),
+            (r#""role": "outside""#, r#""role": "tunnel""#, 3, 0),
+            (r#""uid": "u""#, r#""uid": "u", "source": "nri""#, 3, 1),
+        ] {
+            let checkpoint = read(&V1.replace(old, new));
+            assert_eq!(checkpoint.entries().len(), entries, "{new}");
+            assert_eq!(checkpoint.unknown_entries, 3 - entries, "{new}");
+            assert_eq!(checkpoint.interfaces.len(), interfaces, "{new}");
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_read_is_not_absent() {
+        for text in ["", "7", &V1[..100], r#"{"plan": 1}"#] {
+            let stored = Stored::parse(text.as_bytes());
+            assert!(matches!(stored, Stored::Unreadable(_)), "{text}");
+        }
+    }
+}

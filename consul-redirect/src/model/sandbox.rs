@@ -1,0 +1,126 @@
+//! What the node itself says of its pods, and which sandbox each agent was last seen in.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use k8s_openapi::jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::view::Pod;
+
+/// The node's own facts at one moment.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Local {
+    /// The addresses on the node's own interfaces.
+    pub addresses: BTreeSet<IpAddr>,
+    /// Oldest first.
+    pub sandboxes: Vec<Sandbox>,
+}
+
+/// Another network namespace, as seen through a veth of the node.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sandbox {
+    pub veth: Veth,
+    /// The addresses on the node's end.
+    pub gateways: Vec<IpAddr>,
+    /// The addresses on the far end.
+    pub ips: Vec<IpAddr>,
+    /// The runtime's record, if there is one that names this veth and an address that is there.
+    pub owner: Option<Owner>,
+}
+
+/// The node's end of a veth. The name tells it from a later one that is given the same index.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Veth {
+    pub index: u32,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Owner {
+    pub uid: String,
+    pub ips: Vec<IpAddr>,
+}
+
+impl Local {
+    /// The newest sandbox that has one of `ips`.
+    pub fn holder_of(&self, ips: &[IpAddr]) -> Option<&Sandbox> {
+        (self.sandboxes.iter()).rfind(|sandbox| sandbox.ips.iter().any(|ip| ips.contains(ip)))
+    }
+
+    /// The newest sandbox that the runtime has made for a pod.
+    pub fn recorded_for(&self, uid: &str) -> Option<(&Veth, &Owner)> {
+        self.sandboxes.iter().rev().find_map(|sandbox| {
+            let owner = sandbox.owner.as_ref().filter(|owner| owner.uid == uid)?;
+            Some((&sandbox.veth, owner))
+        })
+    }
+
+    pub fn behind(&self, veth: &Veth) -> Option<&Sandbox> {
+        self.sandboxes.iter().find(|sandbox| sandbox.veth == *veth)
+    }
+
+    /// The highest index of any sandbox's veth.
+    pub fn newest(&self) -> u32 {
+        self.sandboxes.last().map_or(0, |last| last.veth.index)
+    }
+}
+
+/// The sandbox that a pod was last found in. It outlasts the sandbox, so that the pod's address is
+/// not taken for the pod once another has it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Binding {
+    pub link: Link,
+    pub ips: Vec<IpAddr>,
+    /// The pod's status when it was last looked at. `None` until a loader has seen it.
+    pub status: Option<Stamp>,
+}
+
+/// How the node is connected to a pod.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Link {
+    Veth(Veth),
+    /// By no veth, as with ipvlan. A veth with an index above `newest` is another pod's.
+    Unseen {
+        newest: u32,
+    },
+    Gone,
+}
+
+/// The parts of a pod's status that change when it gets a new sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stamp {
+    ips: Vec<IpAddr>,
+    lacks_sandbox: bool,
+    running_since: Option<Timestamp>,
+    restarts: u32,
+}
+
+impl Stamp {
+    pub fn of(pod: &Pod) -> Self {
+        Self {
+            ips: pod.ips.clone(),
+            lacks_sandbox: pod.lacks_sandbox,
+            running_since: pod.running_since,
+            restarts: pod.restarts,
+        }
+    }
+}
+
+impl Binding {
+    /// Whether the pod's status has changed its addresses since.
+    pub fn has_moved(&self, pod: &Pod) -> bool {
+        pod.ips != *self.status.as_ref().map_or(&self.ips, |last| &last.ips)
+    }
+
+    /// Whether the pod's status may be about a later sandbox than this.
+    pub fn is_superseded(&self, pod: &Pod) -> bool {
+        let has_restarted = |last: &Stamp| {
+            last.lacks_sandbox
+                || pod.running_since > last.running_since
+                || (pod.running_since.is_some() && pod.restarts > last.restarts)
+        };
+        self.has_moved(pod) || self.status.as_ref().is_some_and(has_restarted)
+    }
+}

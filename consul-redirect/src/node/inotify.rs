@@ -1,0 +1,51 @@
+//! Notices changes to the entries of one directory.
+
+use std::{
+    ffi::{OsStr, OsString},
+    io,
+    mem::MaybeUninit,
+    os::{fd::OwnedFd, unix::ffi::OsStrExt as _},
+    path::Path,
+};
+
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, Reader, WatchFlags};
+use tokio::io::{Interest, unix::AsyncFd};
+
+pub struct DirectoryWatch(AsyncFd<OwnedFd>);
+
+impl DirectoryWatch {
+    pub fn new(directory: &Path, events: WatchFlags) -> io::Result<Self> {
+        let fd = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+        let own_end = WatchFlags::ONLYDIR | WatchFlags::DELETE_SELF | WatchFlags::MOVE_SELF;
+        inotify::add_watch(&fd, directory, events | own_end)?;
+        // SAFETY: the descriptor is owned, and never replaced.
+        Ok(Self(unsafe {
+            AsyncFd::register_with_interest(fd, Interest::READABLE)
+        }?))
+    }
+
+    /// Completes when there may be something to [`Self::take`]. With no watch, it never does.
+    pub async fn ready(watch: Option<&Self>) {
+        if let Some(watch) = watch
+            && let Ok(mut ready) = watch.0.readable().await
+        {
+            return ready.clear_ready();
+        }
+        std::future::pending().await
+    }
+
+    /// The names that have changed. `None` if events were lost or the directory has gone, and the
+    /// watch must be made anew.
+    pub fn take(&self) -> Option<Vec<OsString>> {
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut reader = Reader::new(self.0.get_ref(), &mut buffer);
+        let mut names = Vec::new();
+        while let Ok(event) = reader.next() {
+            if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
+                return None;
+            }
+            names.push(OsStr::from_bytes(event.file_name()?.to_bytes()).to_owned());
+        }
+        Some(names)
+    }
+}

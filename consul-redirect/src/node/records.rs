@@ -1,0 +1,192 @@
+//! The runtime's records of its sandboxes.
+//!
+//! containerd and CRI-O set up a pod's network through libcni, which writes the result to a file
+//! and deletes it at teardown. The file is there well before the pod's containers start. It is no
+//! formal API, and it can outlive a reboot, so nothing here is believed by itself.
+//!
+//! The files hold the pods' annotations. Nothing of their content is logged, errors included.
+
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    fs::{self, File},
+    io::Read as _,
+    net::IpAddr,
+    os::unix::fs::OpenOptionsExt as _,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use ipnet::IpNet;
+use rustix::fs::inotify::WatchFlags;
+use serde::Deserialize;
+use tracing::info;
+
+use super::DirectoryWatch;
+
+/// Annotations may take 256 KiB, and escapes can double that.
+const MAX_BYTES: u64 = 1 << 20;
+/// The interface that has the pod's own addresses.
+const PRIMARY_INTERFACE: &str = "eth0";
+
+/// One sandbox's attachment to the pod network.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub uid: String,
+    /// The node's interfaces that were set up for it: the veth, and perhaps a bridge.
+    pub interfaces: Vec<String>,
+    pub ips: Vec<IpAddr>,
+}
+
+pub struct Records {
+    directory: PathBuf,
+    watch: Option<DirectoryWatch>,
+    /// By file name, each with the time that it was written.
+    files: BTreeMap<OsString, (SystemTime, Record)>,
+}
+
+impl Records {
+    pub fn new(directory: &Path) -> Self {
+        let mut records = Self {
+            directory: directory.to_owned(),
+            watch: None,
+            files: BTreeMap::new(),
+        };
+        if let Err(error) = records.read_all() {
+            info!(
+                "cannot watch the runtime's records in {}: {error}; a new agent is served once the API has its address",
+                directory.display()
+            );
+        }
+        records
+    }
+
+    /// Oldest first.
+    pub fn all(&self) -> Vec<&Record> {
+        let mut files: Vec<_> = self.files.values().collect();
+        files.sort_by_key(|(written, _)| *written);
+        files.into_iter().map(|(_, record)| record).collect()
+    }
+
+    pub async fn ready(&self) {
+        DirectoryWatch::ready(self.watch.as_ref()).await;
+    }
+
+    /// Returns whether any record may have changed. A missing directory is looked for again.
+    pub fn refresh(&mut self) -> bool {
+        match self.watch.as_ref().and_then(DirectoryWatch::take) {
+            Some(names) => names
+                .into_iter()
+                .fold(false, |any, name| self.read(name) | any),
+            None => !self.files.is_empty() | self.read_all().is_ok(),
+        }
+    }
+
+    fn read_all(&mut self) -> std::io::Result<()> {
+        self.watch = None;
+        self.files.clear();
+        let entries = || fs::read_dir(&self.directory);
+        // Far cheaper than a watch, and the usual failure.
+        entries()?;
+        let events = WatchFlags::CLOSE_WRITE | WatchFlags::MOVE | WatchFlags::DELETE;
+        let watch = DirectoryWatch::new(&self.directory, events)?;
+        for entry in entries()?.flatten() {
+            self.read(entry.file_name());
+        }
+        self.watch = Some(watch);
+        Ok(())
+    }
+
+    /// Returns whether the file is or was a record.
+    fn read(&mut self, name: OsString) -> bool {
+        let was_record = self.files.remove(&name).is_some();
+        let Some(file) = read_file(&self.directory.join(&name)) else {
+            return was_record;
+        };
+        self.files.insert(name, file);
+        true
+    }
+}
+
+fn read_file(path: &Path) -> Option<(SystemTime, Record)> {
+    // Opening a FIFO would otherwise wait for a writer.
+    let file = (File::options().read(true).custom_flags(libc::O_NONBLOCK))
+        .open(path)
+        .ok()?;
+    let metadata = file.metadata().ok().filter(fs::Metadata::is_file)?;
+    let mut bytes = Vec::new();
+    file.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
+    Some((metadata.modified().ok()?, parse(&bytes)?))
+}
+
+/// `None` for a file that is half written, of an unknown kind, or not about a pod's own interface.
+fn parse(bytes: &[u8]) -> Option<Record> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Cached {
+        kind: String,
+        if_name: String,
+        cni_args: Vec<[String; 2]>,
+        result: CniResult,
+    }
+    #[derive(Deserialize)]
+    struct CniResult {
+        interfaces: Vec<Interface>,
+        ips: Vec<Ip>,
+    }
+    #[derive(Deserialize)]
+    struct Interface {
+        name: String,
+        #[serde(default)]
+        sandbox: String,
+    }
+    #[derive(Deserialize)]
+    struct Ip {
+        address: IpNet,
+    }
+
+    let cached: Cached = serde_json::from_slice(bytes).ok()?;
+    let [_, uid] = (cached.cni_args.into_iter())
+        .find(|[key, value]| key == "K8S_POD_UID" && !value.is_empty())?;
+    let CniResult { interfaces, ips } = cached.result;
+    let on_node = interfaces.into_iter().filter(|it| it.sandbox.is_empty());
+    (cached.kind == "cniCacheV1" && cached.if_name == PRIMARY_INTERFACE).then(|| Record {
+        uid,
+        interfaces: on_node.map(|interface| interface.name).collect(),
+        ips: ips.iter().map(|ip| ip.address.addr()).collect(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BRIDGED: &str = r#"{"kind":"cniCacheV1","containerId":"c","config":"e30=","ifName":"eth0",
+        "cniArgs":[["IgnoreUnknown","1"],["K8S_POD_UID","u"]],"capabilityArgs":{"portMappings":[]},
+        "result":{"cniVersion":"1.0.0","dns":{},
+            "interfaces":[{"name":"cni0"},{"name":"veth1"},{"name":"eth0","sandbox":"/run/netns/n"}],
+            "ips":[{"address":"10.1.0.7/24","interface":2},{"address":"fd01::7/64","interface":2}]}}"#;
+
+    #[test]
+    fn a_record_gives_the_pod_its_addresses_and_the_nodes_interfaces() {
+        let expected = Record {
+            uid: "u".into(),
+            interfaces: vec!["cni0".into(), "veth1".into()],
+            ips: vec!["10.1.0.7".parse().unwrap(), "fd01::7".parse().unwrap()],
+        };
+        assert_eq!(parse(BRIDGED.as_bytes()), Some(expected));
+    }
+
+    #[test]
+    fn other_kinds_interfaces_and_half_written_files_are_no_records() {
+        for (old, new) in [
+            ("cniCacheV1", "cniCacheV2"),
+            (r#""ifName":"eth0""#, r#""ifName":"lo""#),
+            ("K8S_POD_UID", "K8S_POD_NAME"),
+            (r#""u"]"#, r#"""]"#),
+        ] {
+            assert_eq!(parse(BRIDGED.replace(old, new).as_bytes()), None, "{new}");
+        }
+        assert!((0..BRIDGED.len()).all(|end| parse(&BRIDGED.as_bytes()[..end]).is_none()));
+    }
+}

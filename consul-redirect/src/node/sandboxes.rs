@@ -1,0 +1,98 @@
+//! Puts the node's veths and the runtime's records together.
+
+use std::{collections::BTreeMap, path::Path};
+
+use anyhow::Result;
+use tokio::select;
+
+use super::{
+    Topology,
+    devices::Kind,
+    records::{Record, Records},
+};
+use crate::model::sandbox::{Local, Owner, Sandbox, Veth};
+
+pub struct Sandboxes {
+    pub topology: Topology,
+    records: Records,
+    local: Local,
+    /// Of the topology that `local` was made from.
+    version: Option<u64>,
+}
+
+impl Sandboxes {
+    pub fn new(records: &Path) -> Result<Self> {
+        let mut sandboxes = Self {
+            records: Records::new(records),
+            topology: Topology::new()?,
+            local: Local::default(),
+            version: None,
+        };
+        sandboxes.refresh()?;
+        Ok(sandboxes)
+    }
+
+    /// As of the last [`Self::refresh`].
+    pub fn local(&self) -> &Local {
+        &self.local
+    }
+
+    /// Completes when there may be something for [`Self::refresh`] to find.
+    pub async fn changed(&mut self) {
+        select! {
+            () = self.topology.changed() => {}
+            () = self.records.ready() => {}
+        }
+    }
+
+    /// Returns whether anything may have changed.
+    pub fn refresh(&mut self) -> Result<bool> {
+        // The records go first, so that the veth of each is among those that are read next.
+        if self.records.refresh() {
+            self.version = None;
+        }
+        self.topology.refresh()?;
+        let version = Some(self.topology.version());
+        let has_changed = std::mem::replace(&mut self.version, version) != version;
+        if has_changed {
+            self.local = self.combine();
+        }
+        Ok(has_changed)
+    }
+
+    fn combine(&self) -> Local {
+        let mut by_interface = BTreeMap::<&str, Vec<&Record>>::new();
+        for record in self.records.all() {
+            for name in &record.interfaces {
+                by_interface.entry(name).or_default().push(record);
+            }
+        }
+        let devices = self.topology.devices();
+        let veths = devices.iter().filter(|(_, it)| it.kind == Kind::Pair);
+        let sandboxes = veths.map(|(&index, device)| {
+            let is_true =
+                |record: &&&Record| record.ips.iter().any(|ip| device.far_ips.contains(ip));
+            let records = by_interface.get(&*device.name).into_iter().flatten();
+            Sandbox {
+                veth: Veth {
+                    index,
+                    name: device.name.clone(),
+                },
+                gateways: device.addresses.clone(),
+                ips: device.far_ips.clone(),
+                owner: records.rev().find(is_true).map(|record| Owner {
+                    uid: record.uid.clone(),
+                    ips: record.ips.clone(),
+                }),
+            }
+        });
+        Local {
+            addresses: (devices
+                .values()
+                .flat_map(|device| &device.addresses)
+                .copied())
+            .collect(),
+            sandboxes: sandboxes.collect(),
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! Decides whether a pod is on the node, and behind which veth.
+//!
+//! A pod's status lags behind its sandbox by up to a second, and for as long as the API server is
+//! down. So the evidence counts in this order:
+//!
+//! 1. The runtime's record, while its veth is there with its address.
+//! 2. The veth that the pod was bound to. Once that is gone, so is the pod, whoever has its address,
+//!    until the status tells of a later sandbox.
+//! 3. The status, with the veth that has its address. Only here is there any guessing.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use k8s_openapi::jiff::SignedDuration;
+
+use super::Facts;
+use crate::model::{
+    plan::{AddressSource, Decision, Plan},
+    sandbox::{Binding, Link, Local, Sandbox, Stamp, Veth},
+    view::{Pod, View},
+};
+
+/// Allows for the clock being set after boot.
+pub(super) const BOOT_MARGIN: SignedDuration = SignedDuration::from_secs(30);
+
+const GONE: &str = "has lost its interface";
+const TAKEN: &str = "reports an IP that a later pod has";
+
+/// Where a pod is.
+pub struct Placement {
+    pub ips: Vec<IpAddr>,
+    pub veth: Option<Veth>,
+    pub source: AddressSource,
+}
+
+impl Placement {
+    fn by_status(ips: &[IpAddr], sandbox: Option<&Sandbox>) -> Self {
+        Self {
+            ips: ips.to_vec(),
+            veth: sandbox.map(|sandbox| sandbox.veth.clone()),
+            source: AddressSource::Api,
+        }
+    }
+
+    fn by_record(local: &Local, uid: &str) -> Option<Self> {
+        local.recorded_for(uid).map(|(veth, owner)| Self {
+            ips: owner.ips.clone(),
+            veth: Some(veth.clone()),
+            source: AddressSource::Runtime,
+        })
+    }
+
+    fn binding(&self, local: &Local, status: Option<Stamp>) -> Binding {
+        let unseen = Link::Unseen {
+            newest: local.newest(),
+        };
+        Binding {
+            link: self.veth.clone().map_or(unseen, Link::Veth),
+            ips: self.ips.clone(),
+            status,
+        }
+    }
+}
+
+/// Places pods, and collects the bindings for the next plan.
+pub struct Placements<'a> {
+    facts: Facts<'a>,
+    bindings: BTreeMap<String, Binding>,
+}
+
+impl<'a> Placements<'a> {
+    /// A pod keeps its binding while it exists, also if its labels leave a rule for a time.
+    pub fn new(view: &View, facts: Facts<'a>) -> Self {
+        let kept = (view.all_pods())
+            .filter_map(|(_, pod)| facts.last?.bindings.get_key_value(&pod.uid))
+            .map(|(uid, binding)| (uid.clone(), binding.clone()));
+        Self {
+            bindings: kept.collect(),
+            facts,
+        }
+    }
+
+    pub fn into_bindings(self) -> BTreeMap<String, Binding> {
+        self.bindings
+    }
+
+    /// Whether a pod that is no agent has a sandbox, or may soon have again.
+    pub fn has_address(&self, pod: &Pod) -> bool {
+        !pod.finished && (!pod.ips.is_empty() || self.recorded(pod).is_some())
+    }
+
+    /// Where an agent is, or why it is nowhere. `others` are the pods that are not agents.
+    pub fn place(&mut self, pod: &Pod, others: &[&Pod]) -> Result<Placement, &'static str> {
+        if pod.finished {
+            return Err("has finished");
+        }
+        if pod.host_network {
+            return self.on_host(pod);
+        }
+        let (local, status) = (self.facts.local, Some(Stamp::of(pod)));
+        let bound = self.facts.last.and_then(|last| last.bindings.get(&pod.uid));
+        let placed = (self.recorded(pod)).map_or_else(|| self.unrecorded(pod, bound, others), Ok);
+        let binding = match (&placed, bound) {
+            (Ok(placement), _) => Some(placement.binding(local, status)),
+            (Err(_), Some(bound)) => Some(Binding {
+                link: match &bound.link {
+                    Link::Veth(veth) if local.behind(veth).is_some() => bound.link.clone(),
+                    _ => Link::Gone,
+                },
+                ips: bound.ips.clone(),
+                status,
+            }),
+            (Err(_), None) => None,
+        };
+        (self.bindings).extend(binding.map(|binding| (pod.uid.clone(), binding)));
+        placed
+    }
+
+    fn recorded(&self, pod: &Pod) -> Option<Placement> {
+        Placement::by_record(self.facts.local, pod.runtime_uid())
+    }
+
+    fn on_host(&self, pod: &Pod) -> Result<Placement, &'static str> {
+        if !(pod.ips.iter()).any(|ip| self.facts.local.addresses.contains(ip)) {
+            self.check_status(pod)?;
+        }
+        Ok(Placement::by_status(&pod.ips, None))
+    }
+
+    fn unrecorded(
+        &self,
+        pod: &Pod,
+        bound: Option<&Binding>,
+        others: &[&Pod],
+    ) -> Result<Placement, &'static str> {
+        if pod.lacks_sandbox {
+            return Err("has no sandbox");
+        }
+        let local = self.facts.local;
+        let holder = local.holder_of(&pod.ips);
+        // Had the runtime recorded the sandbox for this pod, we would not be here.
+        let is_anothers = |sandbox: &Sandbox| sandbox.owner.is_some();
+
+        if let Some(bound) = bound {
+            if let Some(own) = still_there(bound, local).filter(|own| !is_anothers(own)) {
+                if holder == Some(own) {
+                    return Ok(Placement::by_status(&pod.ips, holder));
+                } else if !bound.has_moved(pod) {
+                    return Ok(Placement::by_status(&bound.ips, Some(own)));
+                }
+            }
+            let is_possible = match (&bound.link, holder) {
+                (Link::Unseen { .. }, None) => true,
+                (Link::Unseen { newest }, Some(holder)) if holder.veth.index <= *newest => true,
+                // The kubelet can report a sandbox's start after its end.
+                (_, None) if pod.ips == bound.ips => false,
+                _ => bound.is_superseded(pod),
+            };
+            if !is_possible {
+                return Err(if holder.is_some() { TAKEN } else { GONE });
+            }
+        }
+        self.check_status(pod)?;
+        if holder.is_some_and(is_anothers) || others.iter().any(|other| self.has_taken(other, pod))
+        {
+            return Err(TAKEN);
+        }
+        Ok(Placement::by_status(&pod.ips, holder))
+    }
+
+    /// Fails if a pod's status names no address that can be its own now.
+    fn check_status(&self, pod: &Pod) -> Result<(), &'static str> {
+        // A step of the clock moves the boot time, and must not take away a pod that was seen since.
+        let was_seen = |last: &Plan| {
+            last.bindings.contains_key(&pod.uid) || last.backends().any(|it| it.uid == pod.uid)
+        };
+        let is_stale = (pod.last_activity)
+            .is_some_and(|time| self.facts.boot.duration_since(time) > BOOT_MARGIN)
+            && !self.facts.last.is_some_and(was_seen);
+        if pod.ips.is_empty() {
+            Err("has no IP yet")
+        } else if is_stale {
+            Err("has a stale status from before the node booted")
+        } else {
+            Ok(())
+        }
+    }
+
+    /// A pod's status can lag behind the release of its IP, and then two pods report it.
+    fn has_taken(&self, other: &Pod, pod: &Pod) -> bool {
+        let recency = |pod: &Pod| {
+            let last = pod.last_activity.unwrap_or(pod.created);
+            (!pod.terminating, last.max(pod.created))
+        };
+        other.ips.iter().any(|ip| pod.ips.contains(ip))
+            && !(other.finished || other.lacks_sandbox)
+            && self.recorded(other).is_none()
+            && self.check_status(other).is_ok()
+            && recency(other) >= recency(pod)
+    }
+}
+
+/// The bound sandbox, unless it is gone or its address has moved to another. It may have no address
+/// and be alive: gVisor takes the addresses off the veth.
+fn still_there<'a>(bound: &Binding, local: &'a Local) -> Option<&'a Sandbox> {
+    let Link::Veth(veth) = &bound.link else {
+        return None;
+    };
+    local.behind(veth).filter(|own| {
+        own.ips.iter().any(|ip| bound.ips.contains(ip)) || local.holder_of(&bound.ips).is_none()
+    })
+}
+
+/// The last loader's plan, for as long as there is no view: the same pods, where the node now has
+/// them. A backend whose veth has gone keeps that veth, by which the kernel refuses its calls.
+pub fn carry_over(last: &Plan, local: &Local) -> Plan {
+    let mut plan = last.clone();
+    for entry in &mut plan.entries {
+        let Decision::Redirect(backend) = &mut entry.decision else {
+            continue;
+        };
+        let bound = last.bindings.get(&backend.uid);
+        let ip = backend.address.ip();
+        let placement = Placement::by_record(local, &backend.uid).or_else(|| {
+            // Release 0.1.0 stored no bindings.
+            let holder = local.holder_of(&[ip]).filter(|_| bound.is_none())?;
+            Some(Placement::by_status(&holder.ips, Some(holder)))
+        });
+        let Some(placement) = placement else { continue };
+        let ips = || {
+            placement
+                .ips
+                .iter()
+                .filter(|it| it.is_ipv4() == ip.is_ipv4())
+        };
+        if let Some(&now) = ips().find(|it| **it == ip).or(ips().next()) {
+            let status = bound.and_then(|bound| bound.status.clone());
+            (plan.bindings).insert(backend.uid.clone(), placement.binding(local, status));
+            backend.address.set_ip(now);
+            (backend.veth, backend.source) = (placement.veth, placement.source);
+        }
+    }
+    plan
+}

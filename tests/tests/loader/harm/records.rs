@@ -1,0 +1,142 @@
+//! The runtime's record of a sandbox tells where an agent is before the API does.
+
+use std::fs;
+
+use lab::{Fault, FaultProxy, Reached, Refused, json};
+
+use super::{BOTH_PATHS, CAPABILITIES_ONLY, PORT, Site, on_both_shapes};
+
+fn wait_for_reason(site: &Site, part: &str) {
+    site.wait_for_status(part, |status| {
+        (status.frontend(site.ip(), PORT)["reason"].to_string()).contains(part)
+    });
+}
+
+#[test]
+fn a_new_agent_is_served_before_its_status_has_an_ip() {
+    on_both_shapes(|site| {
+        let launch = site.launch().args(BOTH_PATHS).args(["--log-level=debug"]);
+        let loader = launch.under(&CAPABILITIES_ONLY).start();
+        let agent = site.agent().unreported().create();
+        wait_for_reason(site, agent.name());
+        site.assert_calls(Refused);
+
+        agent.write_record(agent.uid());
+        let status = site.wait_for_backend(&agent);
+        site.assert_calls(Reached(agent.id()));
+        for &ip in site.ips() {
+            assert_eq!(site.pod.dial_udp(ip, PORT), Reached(agent.id()));
+        }
+        let backend = &status.frontend(site.ip(), PORT)["backend"];
+        assert_eq!(backend["source"], "runtime");
+        assert_eq!(backend["interface"], agent.interface());
+        assert!(!loader.log().contains("private-annotation"));
+    });
+}
+
+#[test]
+fn a_new_sandbox_is_followed_with_the_api_down_also_by_a_new_loader() {
+    on_both_shapes(|site| {
+        let (agent, proxy) = (
+            site.agent().recorded().create(),
+            FaultProxy::start(&site.lab),
+        );
+        let launch = site.launch().kubeconfig(proxy.kubeconfig());
+        launch.start();
+        proxy.fail(Fault::Down);
+
+        let mut sandbox = lab::Sandbox::clone(&agent);
+        for restart in [false, true] {
+            if restart {
+                site.loader().kill();
+                launch.spawn().wait_for_log(&["socket path attached"]);
+            }
+            sandbox.unplug();
+            site.assert_calls(Refused);
+            sandbox = site.sandbox();
+            let restarted = sandbox.serve(&[PORT]);
+            sandbox.write_record(agent.uid());
+            site.wait_for_calls(Reached(restarted.id()));
+        }
+    });
+}
+
+#[test]
+fn a_record_that_is_stale_or_not_whole_leads_nowhere_and_hides_no_good_one() {
+    on_both_shapes(|site| {
+        let agent = site.agent().unreported().create();
+        let other = site.workload().ports(&[PORT]).create();
+        let write = |name: &str, text: String| fs::write(site.records().join(name), text).unwrap();
+        // From before a reboot: the veth is gone, or has another address now.
+        let mut stale = other.record(agent.uid());
+        stale["result"]["interfaces"][0]["name"] = json!("veth-gone");
+        write("gone", stale.to_string());
+        stale["result"]["interfaces"][0]["name"] = json!(site.pod.interface());
+        write("renumbered", stale.to_string());
+        let whole = agent.record(agent.uid()).to_string();
+        write("half", whole[..whole.len() / 2].into());
+        write("unknown", whole.replace("cniCacheV1", "cniCacheV9"));
+        write("huge", " ".repeat(2 << 20) + &whole);
+        site.sh(&format!(
+            "cd {}; mkfifo fifo; mkdir directory",
+            site.records().display()
+        ));
+
+        site.launch().start();
+        site.assert_calls(Refused);
+        write("half", whole);
+        site.wait_for_calls(Reached(agent.id()));
+        assert_eq!(other.server().connections(), 0);
+    });
+}
+
+#[test]
+fn a_status_that_names_a_recorded_pods_address_leads_nowhere() {
+    on_both_shapes(|site| {
+        let agent = site.agent().create();
+        agent.stop();
+        let heir = site.heir_of(&agent);
+        heir.write_record(heir.uid());
+
+        site.launch().start();
+        site.assert_calls(Refused);
+        wait_for_reason(site, "a later pod");
+    });
+}
+
+#[test]
+fn a_recorded_agent_is_served_though_its_status_looks_older_than_the_boot() {
+    on_both_shapes(|site| {
+        let age = |pod: &mut lab::Value| {
+            let running = &mut pod["status"]["containerStatuses"][0]["state"]["running"];
+            running["startedAt"] = json!("2001-01-01T00:00:00Z");
+        };
+        let agent = site.agent().recorded().edit(age).create();
+
+        site.launch().start();
+        site.assert_calls(Reached(agent.id()));
+    });
+}
+
+#[test]
+fn without_the_directory_the_api_serves_until_it_appears() {
+    on_both_shapes(|site| {
+        fs::remove_dir(site.records()).unwrap();
+        site.launch().start();
+        let first = site.agent().start();
+        site.assert_calls(Reached(first.id()));
+        assert_eq!(
+            site.status().frontend(site.ip(), PORT)["backend"]["source"],
+            "api"
+        );
+
+        let mut agent = first;
+        for _ in 0..2 {
+            agent.delete();
+            let _ = fs::remove_dir_all(site.records());
+            fs::create_dir(site.records()).unwrap();
+            agent = site.agent().unreported().recorded().start();
+            site.assert_calls(Reached(agent.id()));
+        }
+    });
+}
