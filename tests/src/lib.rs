@@ -35,6 +35,7 @@ mod loader;
 mod machine;
 mod network;
 mod node;
+pub mod packet;
 mod pins;
 mod pki;
 mod pod;

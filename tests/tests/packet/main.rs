@@ -3,12 +3,10 @@
 //! Each scenario runs on a bridged and a routed node, with tcx and with clsact, and covers IPv4 and
 //! IPv6. Every node masquerades, filters by reverse path and drops INVALID packets; see [`site`].
 
-mod call;
-mod kernel;
+use lab::packet::{call, kernel, site, traffic};
+
 mod patched;
 mod raw;
-mod site;
-mod traffic;
 mod tun;
 
 mod admission;

@@ -1,9 +1,8 @@
 //! What the packet path left in the kernel, seen without the product.
 
-use lab::bpf::Hook;
-use lab::{Node, Value};
-
-use crate::site::{Attach, Site};
+use super::site::{Attach, Site};
+use crate::bpf::Hook;
+use crate::{Node, Value};
 
 /// A program on an interface.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,9 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::thread;
 
-use lab::{Family, Host, Lab, Launch, Loader, Node, Pod, PodBuilder, Shape};
-
-use crate::call::Call;
+use super::call::Call;
+use crate::{Family, Host, Lab, Launch, Loader, Node, Pod, PodBuilder, Shape};
 
 /// A frontend port, for TCP and UDP, that is the agent's port too.
 pub const GOSSIP: u16 = 8301;

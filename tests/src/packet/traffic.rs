@@ -6,9 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use lab::{Pod, wait_until};
-
-use crate::site::{STATS, Site};
+use super::site::{STATS, Site};
+use crate::{Pod, wait_until};
 
 /// Leaves most of a core to the loader.
 const PAUSE: Duration = Duration::from_millis(1);

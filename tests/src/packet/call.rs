@@ -4,10 +4,10 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::time::Duration;
 use std::{fmt, io};
 
-use lab::{Connection, Greeting, Host, Id, Outcome, ask, wait_for};
+use crate::{Connection, Greeting, Host, Id, Outcome, ask, wait_for};
 use socket2::{Domain, Socket, Type};
 
-use crate::site::ip_like;
+use super::site::ip_like;
 
 /// Bounds the wait for an answer that must come. No scenario waits this out to show silence.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
