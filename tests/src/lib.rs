@@ -28,6 +28,7 @@ mod cgroup;
 pub mod cluster;
 mod consul;
 mod dial;
+pub mod docs;
 mod host;
 mod lab;
 mod load;
