@@ -42,6 +42,39 @@ pub fn dist(name: &str) -> PathBuf {
     path
 }
 
+/// An earlier release, as `cargo xtask test` built it from git history.
+pub struct Release(PathBuf);
+
+impl Release {
+    /// All in `LAB_RELEASES`, oldest first.
+    pub fn all() -> Vec<Self> {
+        let list = env::var_os("LAB_RELEASES");
+        let list = list.expect("LAB_RELEASES is not set; run this with `cargo xtask test`");
+        env::split_paths(&list).map(Self).collect()
+    }
+
+    pub fn latest() -> Self {
+        Self::all().pop().unwrap()
+    }
+
+    pub fn binary(&self) -> PathBuf {
+        self.0.join("consul-redirect")
+    }
+
+    pub fn chart(&self) -> PathBuf {
+        self.0.join("chart.tgz")
+    }
+
+    /// An archive of the image `localhost/consul-redirect`, with [`Self::commit`] as its tag.
+    pub fn image(&self) -> PathBuf {
+        self.0.join("image.tar")
+    }
+
+    pub fn commit(&self) -> &str {
+        self.0.file_name().unwrap().to_str().unwrap()
+    }
+}
+
 /// The API server to run: `LAB_APISERVER`, or the one in [`path`].
 pub fn api_server() -> PathBuf {
     env::var_os("LAB_APISERVER").map_or_else(|| find("kube-apiserver"), PathBuf::from)

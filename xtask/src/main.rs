@@ -4,6 +4,7 @@ mod build;
 mod dist;
 mod host;
 mod lab;
+mod releases;
 mod setup;
 mod test;
 

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use xshell::{Cmd, Shell, cmd};
 
 use crate::setup::{self, Need};
-use crate::{host, lab};
+use crate::{host, lab, releases};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -34,6 +34,8 @@ enum Target {
     Operator,
     /// The packet path
     Packet,
+    /// From each earlier release to this binary, and back
+    Upgrade,
     /// Real kubelets, with the image installed by Helm
     Cluster,
     /// Linux 6.1 and 6.12 in qemu
@@ -54,7 +56,7 @@ impl Target {
         match self {
             Self::Unit => &[],
             Self::Chart => &[Need::Lab, Need::Helm, Need::OldHelm],
-            Self::Socket | Self::Loader | Self::Operator | Self::Packet => {
+            Self::Socket | Self::Loader | Self::Operator | Self::Packet | Self::Upgrade => {
                 &[Need::Lab, Need::Clients]
             }
             Self::Cluster => &[Need::Lab, Need::NodePrograms, Need::Containers, Need::Helm],
@@ -68,7 +70,25 @@ impl Target {
         matches!(self, Self::Chart | Self::Cluster | Self::Bench)
     }
 
+    fn needs_releases(self) -> bool {
+        matches!(self, Self::Chart | Self::Upgrade | Self::Cluster)
+    }
+
+    /// How many scenarios run at once on each core. Most spend their time waiting.
+    fn scenarios_per_core(self) -> usize {
+        match self {
+            Self::Upgrade | Self::Cluster => 1,
+            _ => 2,
+        }
+    }
+
     fn run(self, sh: &Shell, options: &Options) -> Result<()> {
+        if self.needs_releases() {
+            releases::ensure(sh)?;
+        }
+        let threads = self.scenarios_per_core() * std::thread::available_parallelism()?.get();
+        let threads = (sh.var_os("RUST_TEST_THREADS")).unwrap_or(threads.to_string().into());
+        let _threads = sh.push_env("RUST_TEST_THREADS", threads);
         let mut filter = options.filter.clone();
         // Set on the shell, from where it is handed through sudo, until the commands have run.
         let _old_api_server = match self {
@@ -112,6 +132,7 @@ impl Target {
                 ),
                 cmd!(sh, "cargo test --locked -p lab --lib --bins"),
                 cmd!(sh, "cargo test --locked -p lab --doc"),
+                cmd!(sh, "cargo test --locked -p xtask"),
             ],
             Self::OldApi => vec![lab::cargo(sh, "test")?.args(["--test", "loader"])],
             _ => vec![lab::cargo(sh, "test")?.args(["--test", &self.name()])],
@@ -143,12 +164,6 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     }
     if targets.iter().any(|target| target.needs_dist()) {
         lab::package(sh)?;
-    }
-
-    if sh.var_os("RUST_TEST_THREADS").is_none() {
-        // Scenarios spend most of their time waiting.
-        let threads = 2 * std::thread::available_parallelism()?.get();
-        sh.set_var("RUST_TEST_THREADS", threads.to_string());
     }
 
     let mut summary = Vec::new();

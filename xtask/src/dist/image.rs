@@ -7,13 +7,12 @@ use oci_spec::image::{
     SCHEMA_VERSION,
 };
 
-use super::VERSION;
 use super::archive::{Archive, gzip, sha256};
 
 /// On a container's default PATH, so that `kubectl exec … consul-redirect status` works.
 const DIRECTORY: &str = "usr/local/bin";
 
-pub fn archive(program: &[u8]) -> Result<Vec<u8>> {
+pub fn archive(program: &[u8], tag: &str) -> Result<Vec<u8>> {
     let mut layer = Archive::default();
     layer.program(format!("{DIRECTORY}/consul-redirect"), program.to_vec());
     let layer = layer.tar()?;
@@ -40,11 +39,11 @@ pub fn archive(program: &[u8]) -> Result<Vec<u8>> {
         .build()?;
     let mut manifest = blob(&mut image, MediaType::ImageManifest, json(&manifest)?)?;
     let names = [
-        (ANNOTATION_REF_NAME.to_owned(), VERSION.to_owned()),
+        (ANNOTATION_REF_NAME.to_owned(), tag.to_owned()),
         // The name that `ctr images import` and `docker load` give it.
         (
             "io.containerd.image.name".to_owned(),
-            format!("localhost/consul-redirect:{VERSION}"),
+            format!("localhost/consul-redirect:{tag}"),
         ),
     ];
     manifest.set_annotations(Some(names.into()));

@@ -1,7 +1,7 @@
 //! `cargo xtask dist`: the files of a release. The same binary and sources give the same bytes.
 
 mod archive;
-mod image;
+pub mod image;
 
 use std::fmt::Write as _;
 use std::path::{Path, PathBuf};
@@ -37,15 +37,13 @@ pub fn package(sh: &Shell, binary: &Path) -> Result<PathBuf> {
         }
         gzip(&archive.tar()?)
     };
-    let mut chart = Archive::default();
-    chart.copy("consul-redirect", &workspace.join("deploy/chart"))?;
 
     let release = format!("consul-redirect-{VERSION}");
     let platform = format!("{release}-linux-{}", Arch::default());
     let files = [
-        (format!("{release}-image.tar"), image::archive(&program)?),
+        (format!("{release}-image.tar"), image::archive(&program, VERSION)?),
         (format!("{platform}.tar.gz"), bundle(&platform)?),
-        (format!("{release}.tgz"), gzip(&chart.tar()?)?),
+        (format!("{release}.tgz"), chart(&workspace)?),
         (
             format!("strip-host-ports-{VERSION}.tgz"),
             bundle("strip-host-ports")?,
@@ -61,4 +59,11 @@ pub fn package(sh: &Shell, binary: &Path) -> Result<PathBuf> {
     }
     sh.write_file(directory.join("SHA256SUMS"), sums)?;
     Ok(directory)
+}
+
+/// The packaged chart of a source tree.
+pub fn chart(workspace: &Path) -> Result<Vec<u8>> {
+    let mut chart = Archive::default();
+    chart.copy("consul-redirect", &workspace.join("deploy/chart"))?;
+    gzip(&chart.tar()?)
 }

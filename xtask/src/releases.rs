@@ -1,0 +1,123 @@
+//! Earlier releases, built from git history for the scenarios that upgrade from them.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context as _, Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::{build, dist, host};
+
+/// The commit of each release, oldest first.
+const RELEASES: [&str; 1] = ["cb7541303218351a002056758743c5163fe44bd9"];
+
+/// Builds the releases that are not cached, and tells the lab where they all are.
+pub fn ensure(sh: &Shell) -> Result<()> {
+    let cache = host::cache()?.join("releases");
+    let directories = RELEASES.map(|commit| cache.join(commit));
+    for (commit, directory) in RELEASES.iter().zip(&directories) {
+        if !directory.exists() {
+            build(sh, commit, directory)
+                .with_context(|| format!("cannot build the release {commit}"))?;
+        }
+    }
+    sh.set_var("LAB_RELEASES", env::join_paths(directories)?);
+    Ok(())
+}
+
+/// Fills `directory` with the binary, the chart, and an image whose tag is the commit.
+fn build(sh: &Shell, commit: &str, directory: &Path) -> Result<()> {
+    let work = directory.with_extension("partial");
+    let [source, target, files] = ["source", "target", "files"].map(|name| work.join(name));
+    // Another checkout shares the cache, and may be building the same release.
+    sh.create_dir(directory.parent().context("the cache has no directory")?)?;
+    let lock = fs::File::create(directory.with_extension("lock"))?;
+    lock.lock()?;
+    if directory.exists() {
+        return Ok(());
+    }
+
+    sh.remove_path(&work)?;
+    export(sh, commit, &source)?;
+    host::say(format!("building the release {commit}, once"));
+    copy_dependencies(sh, &target)?;
+    let binary = compile(sh, &source, &target)?;
+
+    sh.create_dir(&files)?;
+    sh.copy_file(&binary, &files)?;
+    let image = dist::image::archive(&sh.read_binary_file(&binary)?, commit)?;
+    sh.write_file(files.join("image.tar"), image)?;
+    sh.write_file(files.join("chart.tgz"), dist::chart(&source)?)?;
+    fs::rename(files, directory)?;
+    Ok(sh.remove_path(work)?)
+}
+
+/// Writes the files of a commit to `directory`.
+fn export(sh: &Shell, commit: &str, directory: &Path) -> Result<()> {
+    ensure!(
+        host::find(sh, "git").is_some(),
+        "it comes from git history; install git"
+    );
+    let tar = cmd!(sh, "git archive {commit}").ignore_status().output()?;
+    ensure!(
+        tar.status.success(),
+        "git cannot read it ({}). A shallow clone lacks it; run `git fetch origin {commit}`",
+        String::from_utf8_lossy(&tar.stderr).trim()
+    );
+    sh.create_dir(directory)?;
+    // With the commit's own times, cargo would take the copied build of today's code for this one's.
+    let extract = cmd!(sh, "tar --extract --touch --no-same-owner -C {directory}");
+    Ok(extract.stdin(tar.stdout).quiet().run()?)
+}
+
+/// Most dependencies are those of today's build. A copy leaves that build as it is.
+fn copy_dependencies(sh: &Shell, target: &Path) -> Result<()> {
+    let current = host::target_dir(sh)?;
+    sh.create_dir(target)?;
+    for built in ["release", "ebpf-objects"].map(|name| current.join(name)) {
+        if built.exists() {
+            let copy = cmd!(sh, "cp --archive --reflink=auto {built} {target}");
+            copy.quiet().run()?;
+        }
+    }
+    Ok(())
+}
+
+fn compile(sh: &Shell, source: &Path, target: &Path) -> Result<PathBuf> {
+    let _source = sh.push_dir(source);
+    let _target = sh.push_env("CARGO_TARGET_DIR", target);
+    build::binary(sh)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shallow_clone_is_told_how_to_fetch_a_release() -> Result<()> {
+        let sh = Shell::new()?;
+        let top = sh.create_temp_dir()?;
+        sh.set_var("GIT_CONFIG_GLOBAL", "/dev/null");
+        sh.change_dir(sh.create_dir(top.path().join("origin"))?);
+        cmd!(sh, "git init --quiet").run()?;
+        for version in ["released", "current"] {
+            sh.write_file("version", version)?;
+            cmd!(sh, "git add version").run()?;
+            let git = cmd!(sh, "git -c user.name=lab -c user.email=lab@localhost");
+            git.args(["commit", "--quiet", "-m", version]).run()?;
+        }
+        let release = cmd!(sh, "git rev-parse HEAD~").read()?;
+        let origin = sh.current_dir();
+        cmd!(sh, "git clone --quiet --depth=1 file://{origin} ../clone").run()?;
+        sh.change_dir("../clone");
+        let source = top.path().join("source");
+
+        let message = export(&sh, &release, &source).unwrap_err().to_string();
+        let advice = message.split('`').nth(1).context(message.clone())?;
+        cmd!(sh, "sh -c {advice}").ignore_stderr().run()?;
+
+        export(&sh, &release, &source)?;
+        assert_eq!(sh.read_file(source.join("version"))?, "released");
+        Ok(())
+    }
+}
