@@ -33,10 +33,13 @@ impl Traffic {
                     let call = &sender.call;
                     assert_eq!(sender.ask(64).id, id, "{call}");
                     call.expect(connection.echo(64));
+                    assert_eq!(call.expect(connection.stream.peer_addr()), call.to);
                     thread::sleep(PAUSE);
                 }
                 let call = &callers[count.load(SeqCst) % callers.len()].1.call;
-                assert_eq!(call.connect().greeting.id, id, "{call}");
+                let connection = call.connect();
+                assert_eq!(connection.greeting.id, id, "{call}");
+                assert_eq!(call.expect(connection.stream.peer_addr()), call.to);
                 count.fetch_add(1, SeqCst);
             }
         };
