@@ -24,8 +24,8 @@ rules:
 # Run the loader only on nodes with these labels, such as a canary.
 nodeSelector: {}
 
-# Redirects outlive the loader, so a node that leaves nodeSelector would keep sending calls to the last
-# agent address that it knew. This runs the removal on every node that nodeSelector does not match.
+# Redirects outlive the loader, so a node that leaves nodeSelector would keep them with nothing to
+# follow its agent. This runs the removal on every node that nodeSelector does not match.
 cleanUnselectedNodes: true
 
 # Node affinity expressions that every pod of the chart needs, the removal included. For nodes that can
@@ -41,6 +41,9 @@ capabilities: [BPF, NET_ADMIN, PERFMON]
 mountBpffs: true
 # The node's cgroup2 root, or on hybrid hosts the directory that holds it.
 cgroupRoot: /sys/fs/cgroup
+# Where the container runtime records each pod's network on the node. The loader reads it to serve a new
+# agent before the API has its address. "" mounts nothing, and leaves the loader to the API alone.
+cniResults: /var/lib/cni/results
 # A second release in one cluster needs a pinDir and a port of its own.
 pinDir: /sys/fs/bpf/consul-redirect
 # The node port that serves /healthz, /readyz and /metrics. On loopback unless metrics.enabled.
@@ -68,7 +71,8 @@ podAnnotations: {}
 # The pre-delete hook, which runs the removal on every node before `helm uninstall` deletes anything.
 uninstallHook:
   enabled: true
-  # Keep this below the --timeout of `helm uninstall`, five minutes by default.
+  # The Job is given 30 s more, to start. Keep the sum below the --timeout of `helm uninstall`, five
+  # minutes by default.
   timeoutSeconds: 180
   # Not every taint: the hook's own pod has to land on a node that works.
   tolerations:

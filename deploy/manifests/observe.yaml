@@ -24,6 +24,7 @@ data:
     rules:
     - name: consul
       namespace: consul
+      observe: true
       ports:
       - 8500
       - 8501
@@ -207,9 +208,11 @@ spec:
           volumeMounts:
             - name: bpffs
               mountPath: /sys/fs/bpf
-            # The container's own /sys/fs/cgroup may be a private root, or lack cgroup2 on a hybrid host.
             - name: cgroup
               mountPath: /host/cgroup
+              readOnly: true
+            - name: cni-results
+              mountPath: /var/lib/cni/results
               readOnly: true
             - name: rules
               mountPath: /etc/consul-redirect
@@ -222,6 +225,11 @@ spec:
           hostPath:
             path: "/sys/fs/cgroup"
             type: Directory
+        # On a new node, the runtime makes it only for the first pod with a network of its own.
+        - name: cni-results
+          hostPath:
+            path: "/var/lib/cni/results"
+            type: DirectoryOrCreate
         - name: rules
           configMap:
             name: consul-redirect

@@ -24,6 +24,7 @@ data:
     rules:
     - name: consul
       namespace: consul
+      observe: true
       ports:
       - 8500
       - 8501
@@ -161,6 +162,9 @@ spec:
           volumeMounts:
             - name: bpffs
               mountPath: /sys/fs/bpf
+            - name: cgroup
+              mountPath: /host/cgroup
+              readOnly: true
       containers:
         - name: idle
           args: [idle]
@@ -182,3 +186,7 @@ spec:
         - name: bpffs
           hostPath:
             path: /sys/fs/bpf
+        - name: cgroup
+          hostPath:
+            path: "/sys/fs/cgroup"
+            type: Directory

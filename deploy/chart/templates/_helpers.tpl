@@ -49,6 +49,26 @@ securityContext:
   {{- end }}
 {{- end }}
 
+{{/* Where such a container finds the node's pins and cgroups. */}}
+{{- define "consul-redirect.bpfMounts" -}}
+- name: bpffs
+  mountPath: /sys/fs/bpf
+{{- /* The container's own /sys/fs/cgroup may be a private root, or lack cgroup2 on a hybrid host. */}}
+- name: cgroup
+  mountPath: /host/cgroup
+  readOnly: true
+{{- end }}
+
+{{- define "consul-redirect.bpfVolumes" -}}
+- name: bpffs
+  hostPath:
+    path: /sys/fs/bpf
+- name: cgroup
+  hostPath:
+    path: {{ .Values.cgroupRoot | quote }}
+    type: Directory
+{{- end }}
+
 {{- define "consul-redirect.noPrivileges" -}}
 securityContext:
   readOnlyRootFilesystem: true

@@ -34,15 +34,12 @@ template:
         {{- include "consul-redirect.container" $root | nindent 8 }}
         {{- include "consul-redirect.bpfSecurity" $root | nindent 8 }}
         volumeMounts:
-          - name: bpffs
-            mountPath: /sys/fs/bpf
+          {{- include "consul-redirect.bpfMounts" $root | nindent 10 }}
     containers:
       - name: idle
         args: [idle]
         {{- include "consul-redirect.container" $root | nindent 8 }}
         {{- include "consul-redirect.noPrivileges" $root | nindent 8 }}
     volumes:
-      - name: bpffs
-        hostPath:
-          path: /sys/fs/bpf
+      {{- include "consul-redirect.bpfVolumes" $root | nindent 6 }}
 {{- end }}

@@ -1,3 +1,10 @@
+{{- /* Pods that a rollout has not replaced yet reload this file, and they may have no --observe flag. */ -}}
+{{- $rules := deepCopy .Values.rules -}}
+{{- if ne .Values.mode "redirect" }}
+  {{- range $rules }}
+    {{- $_ := set . "observe" true }}
+  {{- end }}
+{{- end -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -7,4 +14,4 @@ metadata:
     {{- include "consul-redirect.labels" . | nindent 4 }}
 data:
   rules.yaml: |
-    {{- dict "rules" .Values.rules | toYaml | nindent 4 }}
+    {{- dict "rules" $rules | toYaml | nindent 4 }}

@@ -1,5 +1,7 @@
 {{- $name := include "consul-redirect.name" . -}}
 {{- $address := ternary .Values.metrics.address "127.0.0.1" .Values.metrics.enabled -}}
+{{- /* `helm upgrade --reuse-values` brings the earlier chart's defaults, which may lack this one. */ -}}
+{{- $cniResults := ternary .Values.cniResults "/var/lib/cni/results" (hasKey .Values "cniResults") -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -104,23 +106,24 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           volumeMounts:
-            - name: bpffs
-              mountPath: /sys/fs/bpf
-            # The container's own /sys/fs/cgroup may be a private root, or lack cgroup2 on a hybrid host.
-            - name: cgroup
-              mountPath: /host/cgroup
+            {{- include "consul-redirect.bpfMounts" . | nindent 12 }}
+            {{- if $cniResults }}
+            - name: cni-results
+              mountPath: /var/lib/cni/results
               readOnly: true
+            {{- end }}
             - name: rules
               mountPath: /etc/consul-redirect
               readOnly: true
       volumes:
-        - name: bpffs
+        {{- include "consul-redirect.bpfVolumes" . | nindent 8 }}
+        {{- with $cniResults }}
+        # On a new node, the runtime makes it only for the first pod with a network of its own.
+        - name: cni-results
           hostPath:
-            path: /sys/fs/bpf
-        - name: cgroup
-          hostPath:
-            path: {{ .Values.cgroupRoot | quote }}
-            type: Directory
+            path: {{ . | quote }}
+            type: DirectoryOrCreate
+        {{- end }}
         - name: rules
           configMap:
             name: {{ $name }}

@@ -56,6 +56,8 @@ metadata:
     helm.sh/hook-output-log-policy: hook-failed
 spec:
   backoffLimit: 0
+  # Ends a pod that cannot start, as when its image is missing. It must not run after Helm has given up.
+  activeDeadlineSeconds: {{ add (.Values.uninstallHook.timeoutSeconds | default 180) 30 }}
   template:
     metadata:
       labels:

@@ -7,3 +7,4 @@ mod post_render;
 mod render;
 mod strip;
 mod support;
+mod upgrade;

@@ -3,7 +3,8 @@
 use lab::{Value, assert_says, finish, json, scratch};
 
 use crate::support::{
-    IMAGE, deploy, object, objects, pod_spec, read, render, strings, template, tool,
+    IMAGE, deploy, object, objects, pod_spec, read, read_only_host_path, render, strings, template,
+    tool,
 };
 
 const NAME: &str = "consul-redirect";
@@ -149,6 +150,36 @@ fn the_capabilities_only_mode_has_no_privileged_container() {
 }
 
 #[test]
+fn the_runtimes_records_are_mounted_read_only_unless_turned_off() {
+    const RESULTS: &str = "/var/lib/cni/results";
+    for (values, on_node) in [
+        ("{}", Some(RESULTS)),
+        ("cniResults: null", Some(RESULTS)),
+        ("cniResults: /data/results", Some("/data/results")),
+        ("cniResults: ''", None),
+    ] {
+        let objects = render(values);
+        let pod = pod_spec(&objects, "DaemonSet", NAME);
+        let expected = on_node.map(|path| json!({"path": path, "type": "DirectoryOrCreate"}));
+        let mounted = read_only_host_path(pod, &pod["containers"][0], RESULTS);
+        assert_eq!(mounted, expected.as_ref(), "{values}");
+    }
+}
+
+#[test]
+fn the_removal_sees_the_cgroups_where_the_loader_does() {
+    let objects = render("{cgroupRoot: /cgroups, nodeSelector: {a: b}}");
+    for (name, list) in [
+        (NAME, "containers"),
+        ("consul-redirect-unselected", "initContainers"),
+    ] {
+        let pod = pod_spec(&objects, "DaemonSet", name);
+        let mounted = read_only_host_path(pod, &pod[list][0], "/host/cgroup");
+        assert_eq!(mounted.unwrap()["path"], "/cgroups");
+    }
+}
+
+#[test]
 fn metrics_leave_loopback_only_on_request() {
     let listens = |objects: &[Value], address: &str| {
         let args = &pod_spec(objects, "DaemonSet", NAME)["containers"][0]["args"];
@@ -180,6 +211,7 @@ fn bad_values_are_refused_by_name() {
             "either service",
         ),
         ("pinDir: /tmp/pins", "pinDir"),
+        ("cniResults: results", "cniResults"),
         (
             "metrics: {serviceMonitor: {enabled: true}}",
             "metrics.enabled",

@@ -113,6 +113,17 @@ pub fn pod_spec<'a>(objects: &'a [Value], kind: &str, name: &str) -> &'a Value {
     &object(objects, kind, name)["spec"]["template"]["spec"]
 }
 
+/// The hostPath that a container mounts at `path`, if any. Asserts that it cannot write there.
+#[track_caller]
+pub fn read_only_host_path<'a>(pod: &'a Value, container: &Value, path: &str) -> Option<&'a Value> {
+    let mut mounts = container["volumeMounts"].as_array().unwrap().iter();
+    let mount = mounts.find(|mount| mount["mountPath"] == path)?;
+    assert_eq!(mount["readOnly"], true);
+    let mut volumes = pod["volumes"].as_array().unwrap().iter();
+    let volume = volumes.find(|volume| volume["name"] == mount["name"]);
+    Some(&volume.unwrap()["hostPath"])
+}
+
 pub fn strings(list: &Value) -> Vec<&str> {
     list.as_array()
         .unwrap()
