@@ -1,0 +1,103 @@
+//! From a release to the binary under test.
+
+use lab::packet::kernel::assert_attached_once;
+use lab::packet::site::STATS;
+use lab::{Fault, FaultProxy, Status, Value, eventually};
+
+use crate::callers::{Callers, assert_counted, call_round, wait_for_agent, wait_for_no_redirect};
+use crate::installation::from_every_release;
+
+#[test]
+fn an_upgrade_fails_no_call_and_uninstall_then_leaves_nothing() {
+    from_every_release(|installation| {
+        let (site, agent) = (installation.site, installation.agent());
+        let released = installation.released().start();
+        let mut callers = Callers::start(site, &agent);
+        call_round(site, &agent);
+        assert_counted(site, &installation.released_status(), 1);
+
+        released.terminate();
+        let current = installation.current().start();
+
+        callers.assert_undisturbed();
+        assert_counted(site, &site.node.status(), 1);
+        call_round(site, &agent);
+        assert_counted(site, &site.node.status(), 2);
+        assert_attached_once(site, site.attach);
+        eventually(|| installation.root_links(), 0);
+
+        current.terminate();
+        callers.assert_undisturbed();
+        drop(callers);
+        installation.remove_with("consul-redirect uninstall");
+        installation.assert_nothing_is_left();
+        wait_for_no_redirect(site);
+    });
+}
+
+#[test]
+fn an_upgrade_with_the_api_server_down_goes_on_from_the_stored_plan() {
+    from_every_release(|installation| {
+        let (site, agent) = (installation.site, installation.agent());
+        let released = installation.released().start();
+        let mut callers = Callers::start(site, &agent);
+        let before = installation.released_status();
+        released.terminate();
+        let proxy = FaultProxy::start(&site.lab);
+        proxy.fail(Fault::Down);
+
+        let launch = installation.current().kubeconfig(proxy.kubeconfig());
+        let current = launch.spawn();
+
+        // Only a loader that has read the plan hooks a new pod.
+        for call in site.calls_from(&site.node.sandbox(), STATS) {
+            call.wait_for_udp(agent.id());
+        }
+        eventually(|| installation.root_links(), 0);
+        let after = site.node.wait_for_status("a failed watch", |status| {
+            status["view"]["errors"][0].is_string()
+        });
+        assert_same_plan(&before, &after);
+        callers.assert_undisturbed();
+
+        proxy.heal();
+        current.wait_ready();
+        callers.assert_undisturbed();
+        drop(callers);
+        agent.delete();
+        wait_for_agent(site, &installation.agent());
+    });
+}
+
+#[test]
+fn uninstall_removes_a_release_that_was_never_upgraded() {
+    from_every_release(|installation| {
+        let (site, agent) = (installation.site, installation.agent());
+        installation.released().start().terminate();
+        call_round(site, &agent);
+
+        installation.remove_with("consul-redirect uninstall");
+
+        installation.assert_nothing_is_left();
+        wait_for_no_redirect(site);
+    });
+}
+
+/// Asserts that each frontend says all that it said before, apart from its counters.
+#[track_caller]
+fn assert_same_plan(before: &Status, after: &Status) {
+    assert_eq!(before.frontends().len(), after.frontends().len());
+    for (before, after) in before.frontends().iter().zip(after.frontends()) {
+        let mut before = before.clone();
+        before.as_object_mut().unwrap().remove("counters");
+        assert!(includes(after, &before), "{before:#} became {after:#}");
+    }
+}
+
+/// A later release may add fields.
+fn includes(whole: &Value, part: &Value) -> bool {
+    match part.as_object() {
+        Some(fields) => (fields.iter()).all(|(name, value)| includes(&whole[name], value)),
+        None => whole == part,
+    }
+}
