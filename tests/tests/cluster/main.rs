@@ -4,3 +4,5 @@ mod callers;
 mod migration;
 mod nodes;
 mod site;
+mod upgrade;
+mod way_out;

@@ -3,10 +3,10 @@
 use std::net::SocketAddr;
 
 use lab::cluster::Worker;
-use lab::{SOCKET_PROGRAMS, Status, json, wait_until};
+use lab::{SOCKET_PROGRAMS, docs, json, wait_until};
 
 use crate::callers::{Answer::Agent, Callers};
-use crate::site::{RELEASE, Site};
+use crate::site::{RELEASE, Site, count};
 
 #[test]
 fn a_cluster_migrates_off_host_port_and_back_under_load() {
@@ -27,6 +27,7 @@ fn a_cluster_migrates_off_host_port_and_back_under_load() {
     site.strip_host_ports();
     assert_eq!(site.nodes.each_ref().map(has_host_ports), [false; 2]);
     callers.wait_for_new_agents();
+    site.assert_backends_are_from_the_runtime();
 
     replace_the_loaders(&site);
     callers.assert_none_failed();
@@ -38,11 +39,12 @@ fn a_cluster_migrates_off_host_port_and_back_under_load() {
     callers.assert_none_failed();
 
     // The way back: hostPorts first.
-    site.install_consul(&[]);
+    let [restore, uninstall] = docs::commands("migrate.md", "Roll back");
+    site.follow(&restore).ok();
     assert_eq!(site.nodes.each_ref().map(has_host_ports), [true; 2]);
     callers.wait_for_new_agents();
 
-    site.uninstall().ok();
+    site.follow(&uninstall).ok();
     site.assert_uninstalled();
     callers.assert_none_failed();
 }
@@ -124,12 +126,6 @@ fn follow_a_node_port_service(site: &Site, callers: &Callers) {
             assert_eq!(callers.call(node, address), std::slice::from_ref(&agent));
         }
     }
-}
-
-fn count(status: &Status, node: &Worker, counter: &str) -> u64 {
-    status.frontend(node.ip(), 8500)["counters"][counter]
-        .as_u64()
-        .unwrap()
 }
 
 /// Whether the CNI's portmap plugin translates the agent's port.

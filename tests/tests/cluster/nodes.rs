@@ -38,6 +38,7 @@ fn an_unprivileged_release_copes_with_bare_unselected_and_unreachable_nodes() {
     }));
     assert_eq!([a, b].map(bpffs_mounts), [1, 1]);
     callers.wait_for_new_agents();
+    site.assert_backends_are_from_the_runtime();
 
     both_paths_work_on_capabilities(&site, &callers);
     an_edited_config_map_is_reloaded(&site, &callers);
@@ -58,7 +59,7 @@ fn both_paths_work_on_capabilities(site: &Site, callers: &Callers) {
         .ok();
     site.wait_for_rollout(RELEASE, RELEASE);
     let whole = traces(b).len();
-    b.sh("rm /sys/fs/bpf/consul-redirect/v1/links/connect6");
+    b.sh("rm /sys/fs/bpf/consul-redirect/v1/cgroups/*-connect6");
     lab::eventually(|| traces(b).len(), whole);
     assert_eq!(b.cgroup_programs(), SOCKET_PROGRAMS);
     site.exec(&site.loader(b), &["consul-redirect", "doctor"])

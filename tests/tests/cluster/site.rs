@@ -9,9 +9,10 @@ use std::process::Command;
 use lab::cluster::{BUSYBOX, Cluster, Worker};
 use lab::{Finished, Status, Value, finish, json, scratch, tools, tools::dist, wait_for};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The name of the release, of its namespace and of its DaemonSet.
 pub const RELEASE: &str = "consul-redirect";
+const CONSUL_CHART: &str = "tests/tests/cluster/consul";
 
 pub struct Site(Cluster);
 
@@ -33,7 +34,7 @@ impl Site {
 
     /// Installs or upgrades Consul, and waits for its agents.
     pub fn install_consul(&self, flags: &[&str]) {
-        let chart = tools::workspace().join("tests/tests/cluster/consul");
+        let chart = tools::workspace().join(CONSUL_CHART);
         let values = json!({"image": BUSYBOX, "binary": tools::find("consul")});
         finish(self.upgrade("consul", chart, &values).args(flags)).ok();
         self.wait_for_rollout("consul", "consul-client");
@@ -52,8 +53,24 @@ impl Site {
     /// Installs or upgrades our chart with exactly these values.
     pub fn apply(&self, values: &Value) {
         let chart = dist(&format!("consul-redirect-{VERSION}.tgz"));
+        self.apply_chart(chart, values);
+    }
+
+    /// Like [`Self::apply`], with the chart of any release.
+    pub fn apply_chart(&self, chart: PathBuf, values: &Value) {
         let mut helm = self.upgrade(RELEASE, chart, values);
         finish(helm.arg("--set=image.repository=localhost/consul-redirect")).ok();
+    }
+
+    /// Runs commands from the docs in the workspace, with the lab's names for their placeholders.
+    pub fn follow(&self, commands: &str) -> Finished {
+        let commands = commands
+            .replace("hashicorp/consul", CONSUL_CHART)
+            .replace("YOUR_VERSION", "0.1.0")
+            .replace("NEW_TAG", VERSION)
+            .replace("busybox:stable", BUSYBOX);
+        let mut sh = self.client("sh");
+        finish(sh.current_dir(tools::workspace()).args(["-ec", &commands]))
     }
 
     pub fn uninstall(&self) -> Finished {
@@ -135,11 +152,33 @@ impl Site {
         })
     }
 
+    /// Asserts that each loader has its agent from the container runtime, and watches its veth.
+    pub fn assert_backends_are_from_the_runtime(&self) {
+        for node in &self.nodes {
+            let agent = self.pod(node, "component=client");
+            let index = self
+                .exec(&agent, &["cat", "/sys/class/net/eth0/iflink"])
+                .ok();
+            let links: Value = serde_json::from_str(&node.sh("ip -json link")).unwrap();
+            let mut links = links.as_array().unwrap().iter();
+            let veth = links.find(|link| link["ifindex"] == index.trim().parse::<u64>().unwrap());
+            self.wait_for_status(node, |status| {
+                let backend = &status.frontend(node.ip(), 8500)["backend"];
+                backend["source"] == "runtime" && backend["interface"] == veth.unwrap()["ifname"]
+            });
+        }
+    }
+
     /// Asserts that the release has left nothing, in the API or on a node.
     pub fn assert_uninstalled(&self) {
         for node in &self.nodes {
             assert_clean(node);
         }
+        self.assert_no_objects();
+    }
+
+    /// Asserts that the release has left nothing in the API.
+    pub fn assert_no_objects(&self) {
         let kinds = "daemonsets,jobs,pods,configmaps,services,serviceaccounts,\
                      roles,rolebindings,clusterroles,clusterrolebindings";
         let list = format!("get {kinds} -A -o name -l app.kubernetes.io/name=consul-redirect");
@@ -169,13 +208,39 @@ impl Deref for Site {
     }
 }
 
-/// The node's pins, and the programs on its cgroup and its interfaces.
+/// A counter of the node's frontend at port 8500.
+pub fn count(status: &Status, node: &Worker, counter: &str) -> u64 {
+    status.frontend(node.ip(), 8500)["counters"][counter]
+        .as_u64()
+        .unwrap()
+}
+
+/// The node's pins, and the programs on its cgroups and its interfaces.
 pub fn traces(node: &Worker) -> Vec<String> {
     let pins = node.sh("find /sys/fs/bpf -path '*consul-redirect*'");
     let hooks = node.sh("bpftool net show");
     let hooks = hooks.lines().filter(|line| line.contains("redirect_"));
     let traces = pins.lines().chain(hooks).map(str::to_owned);
-    traces.chain(node.cgroup_programs()).collect()
+    traces.chain(socket_programs(node)).collect()
+}
+
+/// As `CGROUP: NAME`, on the root and all below it. The runtime's device filters are left out.
+fn socket_programs(node: &Worker) -> Vec<String> {
+    // Other cgroups come and go with containers, and bpftool fails if one does so while it looks.
+    let tree = wait_for("a list of the cgroups' programs", || {
+        let json = node.sh("bpftool --json cgroup tree /sys/fs/cgroup || echo failed");
+        serde_json::from_str::<Vec<Value>>(&json).map_err(|_| json)
+    });
+    let mut found = Vec::new();
+    for cgroup in tree {
+        let path = cgroup["cgroup"].as_str().unwrap();
+        for program in cgroup["programs"].as_array().unwrap() {
+            if program["attach_type"] != "cgroup_device" {
+                found.push(format!("{path}: {}", program["name"].as_str().unwrap()));
+            }
+        }
+    }
+    found
 }
 
 #[track_caller]

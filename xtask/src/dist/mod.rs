@@ -41,7 +41,10 @@ pub fn package(sh: &Shell, binary: &Path) -> Result<PathBuf> {
     let release = format!("consul-redirect-{VERSION}");
     let platform = format!("{release}-linux-{}", Arch::default());
     let files = [
-        (format!("{release}-image.tar"), image::archive(&program, VERSION)?),
+        (
+            format!("{release}-image.tar"),
+            image::archive(&program, VERSION)?,
+        ),
         (format!("{platform}.tar.gz"), bundle(&platform)?),
         (format!("{release}.tgz"), chart(&workspace)?),
         (

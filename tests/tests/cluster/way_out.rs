@@ -1,0 +1,65 @@
+//! Back to hostPort, and rid of the release, while its image cannot be pulled.
+
+use std::net::SocketAddr;
+
+use lab::cluster::Worker;
+use lab::{assert_says, docs, json, wait_until};
+
+use crate::callers::Answer::{Agent, Refused};
+use crate::callers::Callers;
+use crate::site::{Site, traces};
+
+/// Leads to the agent too, but has no hostPort: only a redirect can serve it.
+const REDIRECT_ONLY: u16 = 8555;
+
+#[test]
+fn host_port_serves_again_and_the_release_goes_with_no_image_of_ours() {
+    let site = Site::start();
+    let ports = [8500.to_string(), format!("{REDIRECT_ONLY}:8500")];
+    let mut values = json!({
+        "rules": [{"name": "consul", "ports": ports}],
+        "uninstallHook": {"timeoutSeconds": 1},
+    });
+    site.apply(&values);
+    site.strip_host_ports();
+    let callers = Callers::start(&site);
+    callers.wait_for_new_agents();
+    let through_redirect =
+        |node: &Worker| callers.call(node, SocketAddr::new(node.ip(), REDIRECT_ONLY));
+
+    // The rollout stalls at the first node, and the other keeps its loader.
+    values["image"] = json!({"tag": "missing"});
+    site.apply(&values);
+    let is_broken = |node: &Worker| {
+        site.loader(node)["status"]
+            .to_string()
+            .contains("ImagePull")
+    };
+    wait_until("a pull to fail", || site.nodes.iter().any(is_broken));
+    let working = site.nodes.iter().find(|node| !is_broken(node)).unwrap();
+    callers.assert_none_failed();
+
+    let [restore, uninstall] = docs::commands("migrate.md", "Roll back");
+    site.follow(&restore).ok();
+    callers.wait_for_new_agents();
+
+    let failed = site.follow(&uninstall);
+    assert_eq!(failed.code, Some(1), "{failed:#?}");
+    assert_says(&failed.stderr, &["consul-redirect-uninstall"]);
+    assert_eq!(through_redirect(working), [Agent(site.agent(working))]);
+
+    let [give_up, clear] = docs::commands("install.md", "Remove when the image cannot run");
+    site.follow(&give_up).ok();
+    site.assert_no_objects();
+    site.follow(&clear).ok();
+
+    for node in &site.nodes {
+        lab::eventually(|| through_redirect(node), vec![Refused]);
+        let inert = "/sys/fs/cgroup: ";
+        lab::eventually(
+            || Vec::from_iter(traces(node).into_iter().filter(|it| !it.starts_with(inert))),
+            Vec::new(),
+        );
+    }
+    callers.assert_none_failed();
+}
