@@ -58,9 +58,10 @@ fn both_paths_work_on_capabilities(site: &Site, callers: &Callers) {
     site.kubectl(&format!("rollout restart daemonset {RELEASE} -n {RELEASE}"))
         .ok();
     site.wait_for_rollout(RELEASE, RELEASE);
-    let whole = traces(b).len();
-    b.sh("rm /sys/fs/bpf/consul-redirect/v1/cgroups/*-connect6");
-    lab::eventually(|| traces(b).len(), whole);
+    let cgroup = b.sh("stat --printf %i /sys/fs/cgroup/kubelet-*");
+    let pin = format!("/sys/fs/bpf/consul-redirect/v1/cgroups/{cgroup}-connect6");
+    b.sh(&format!("rm {pin}"));
+    lab::wait_until("the pin to be back", || traces(b).contains(&pin));
     assert_eq!(b.cgroup_programs(), SOCKET_PROGRAMS);
     site.exec(&site.loader(b), &["consul-redirect", "doctor"])
         .ok();
