@@ -20,7 +20,7 @@ fn host_port_serves_again_and_the_release_goes_with_no_image_of_ours() {
         "rules": [{"name": "consul", "ports": ports}],
         "uninstallHook": {"timeoutSeconds": 1},
     });
-    site.apply(&values);
+    site.install(&values);
     site.strip_host_ports();
     let callers = Callers::start(&site);
     callers.wait_for_new_agents();
