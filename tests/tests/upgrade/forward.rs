@@ -1,11 +1,21 @@
 //! From a release to the binary under test.
 
 use lab::packet::kernel::assert_attached_once;
-use lab::packet::site::STATS;
-use lab::{Fault, FaultProxy, Status, Value, eventually};
+use lab::packet::site::{Attach, STATS, Site};
+use lab::tools::Release;
+use lab::{Fault, FaultProxy, Shape, Status, Value, eventually};
 
 use crate::callers::{Callers, assert_counted, call_round, wait_for_agent, wait_for_no_redirect};
-use crate::installation::from_every_release;
+use crate::installation::{Installation, from_every_release};
+
+/// The other scenarios would prove nothing if xtask had built today's code under the release's name.
+#[test]
+fn the_first_release_has_links_on_the_root_cgroup() {
+    let (site, releases) = (Site::new(Shape::Routed, Attach::Tcx), Release::all());
+    let installation = Installation::new(&site, &releases[0]);
+    installation.released().start();
+    assert_eq!(installation.root_links(), 4);
+}
 
 #[test]
 fn an_upgrade_fails_no_call_and_uninstall_then_leaves_nothing() {
