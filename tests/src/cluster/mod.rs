@@ -1,4 +1,4 @@
-//! A whole cluster: a control plane, and two nodes whose kubelets run real containers.
+//! A whole cluster: a control plane, and nodes whose kubelets run real containers.
 
 mod config;
 mod image;
@@ -13,8 +13,8 @@ pub use self::worker::Worker;
 use crate::{Api, ApiServer, Network, Process, scratch, wait_for};
 
 /// Dropping it ends every process and container in it.
-pub struct Cluster {
-    pub nodes: [Worker; 2],
+pub struct Cluster<const NODES: usize = 2> {
+    pub nodes: [Worker; NODES],
     pub network: Network,
     kubeconfig: PathBuf,
     home: PathBuf,
@@ -25,6 +25,13 @@ pub struct Cluster {
 impl Cluster {
     /// Waits until both nodes take pods. They hold [`BUSYBOX`] and the image in `archive`.
     pub fn start(archive: PathBuf) -> Self {
+        Self::with_images(&[archive])
+    }
+}
+
+impl<const NODES: usize> Cluster<NODES> {
+    /// Waits until all nodes take pods. They hold [`BUSYBOX`] and the images in `archives`.
+    pub fn with_images(archives: &[PathBuf]) -> Self {
         let server = ApiServer::start(&[
             "--enable-admission-plugins=ServiceAccount",
             "--kubelet-preferred-address-types=InternalIP",
@@ -45,10 +52,11 @@ impl Cluster {
         ];
 
         let network = Network::on(api.hub().clone());
-        let images = [image::busybox(api.hub()), archive];
+        let images = [&[image::busybox(api.hub())], archives].concat();
         let nodes = thread::scope(|scope| {
             let start = || Worker::start(&network, &kubeconfig, &images);
-            [scope.spawn(start), scope.spawn(start)].map(|node| node.join().unwrap())
+            let nodes = [(); NODES].map(|()| scope.spawn(start));
+            nodes.map(|node| node.join().unwrap())
         });
         for node in &nodes {
             wait_for("a node to take pods", || {

@@ -62,10 +62,15 @@ impl Worker {
         self.machine.pod_ranges()[0]
     }
 
+    /// A command that will run on the node, outside any pod.
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        self.enter(&self.machine, program)
+    }
+
     /// Runs a shell script on the node, asserts that each line succeeds, and returns stdout.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
-        finish(self.enter(&self.machine, "sh").args(["-ec", script])).ok()
+        finish(self.command("sh").args(["-ec", script])).ok()
     }
 
     /// Stops or resumes the kubelet. The node's pods run on.
@@ -95,12 +100,12 @@ impl Worker {
     }
 
     fn start_daemons(&mut self, kubeconfig: &Path, images: &[PathBuf]) {
-        let mut containerd = self.enter(&self.machine, "containerd");
+        let mut containerd = self.command("containerd");
         let settings = config::containerd(self.pod_range());
         let containerd = Process::spawn(containerd.arg("--config").arg(settings));
         containerd.wait_for_log(&["containerd successfully booted"]);
         for image in images {
-            let mut ctr = self.enter(&self.machine, "ctr");
+            let mut ctr = self.command("ctr");
             finish(ctr.args(["-n", "k8s.io", "images", "import"]).arg(image)).ok();
         }
 
@@ -108,7 +113,7 @@ impl Worker {
         kubelet.arg("--config").arg(config::kubelet(self.ip()));
         kubelet.arg("--kubeconfig").arg(kubeconfig);
         kubelet.arg(format!("--node-ip={}", self.ip()));
-        let mut proxy = self.enter(&self.machine, "kube-proxy");
+        let mut proxy = self.command("kube-proxy");
         proxy.arg("--config").arg(config::kube_proxy(kubeconfig));
         self.daemons = vec![
             containerd,
@@ -118,7 +123,7 @@ impl Worker {
     }
 
     /// A command in the node's namespaces, and in the cgroup of `host`.
-    fn enter(&self, host: &Host, program: &str) -> Command {
+    fn enter(&self, host: &Host, program: impl AsRef<Path>) -> Command {
         let namespaces = format!("/proc/{}/ns", self.init.pid());
         let mut command = host.command("nsenter");
         command.args([
