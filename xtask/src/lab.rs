@@ -16,7 +16,7 @@ pub fn demo(sh: &Shell) -> Result<()> {
 }
 
 pub fn bench(sh: &Shell, arguments: &[String]) -> Result<()> {
-    prepare(sh, &[Need::Lab, Need::NodePrograms])?;
+    prepare(sh, &[Need::Lab, Need::NodePrograms, Need::Containers])?;
     package(sh)?;
     become_program(sh, "bench", &["--release"], arguments)
 }

@@ -61,7 +61,7 @@ impl Target {
             }
             Self::Cluster => &[Need::Lab, Need::NodePrograms, Need::Containers, Need::Helm],
             Self::Kernels => &[Need::Lab, Need::Clients, Need::Vm],
-            Self::Bench => &[Need::Lab, Need::NodePrograms],
+            Self::Bench => &[Need::Lab, Need::NodePrograms, Need::Containers],
             Self::OldApi => &[Need::Lab, Need::Clients, Need::OldApiServer],
         }
     }
