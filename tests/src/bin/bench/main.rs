@@ -7,6 +7,7 @@ mod footprint;
 mod image;
 mod kubernetes;
 mod objects;
+mod replacement;
 mod report;
 mod rollout;
 mod stats;
@@ -19,6 +20,7 @@ use std::{fs, io};
 use clap::{Parser, ValueEnum};
 
 use crate::footprint::CrowdedNode;
+use crate::replacement::Role;
 use crate::report::Report;
 
 /// Measures consul-redirect beside hostPort and kube-proxy. A missed target is reported, and is no error.
@@ -43,6 +45,9 @@ struct Options {
     /// Draw the datapath part's ratios as SVG
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
+    /// Be a program in one of the replacement part's pods
+    #[arg(long, hide = true, exclusive = true)]
+    role: Option<Role>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -51,6 +56,8 @@ enum Part {
     Datapath,
     /// From a pod change to traffic reaching the new agent
     Convergence,
+    /// Replacing the agent on a real kubelet, beside hostPort
+    Replacement,
     /// From process start to ready
     Start,
     /// The loader's resident memory, and the kernel's for maps
@@ -67,6 +74,8 @@ enum Part {
 struct Scale {
     datapath: Duration,
     replacements: usize,
+    /// Of each way to replace the agent on a real kubelet.
+    races: usize,
     starts: usize,
     pods: usize,
     changes: usize,
@@ -78,6 +87,7 @@ impl Scale {
     const FULL: Self = Self {
         datapath: Duration::from_secs(45),
         replacements: 64,
+        races: 7,
         starts: 3,
         pods: 250,
         changes: 10_000,
@@ -88,6 +98,7 @@ impl Scale {
     const QUICK: Self = Self {
         datapath: Duration::ZERO,
         replacements: 2,
+        races: 1,
         starts: 1,
         pods: 8,
         changes: 60,
@@ -123,7 +134,12 @@ impl Options {
 }
 
 fn main() -> ExitCode {
-    match bench(&Options::parse()) {
+    let options = Options::parse();
+    if let Some(role) = options.role {
+        role.play();
+        return ExitCode::SUCCESS;
+    }
+    match bench(&options) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
@@ -149,6 +165,9 @@ fn bench(options: &Options) -> Result<(), String> {
     let costs = options.run(Part::Datapath, || datapath::measure(&scale, &mut report));
     options.run(Part::Convergence, || {
         convergence::measure(&scale, &mut report)
+    });
+    options.run(Part::Replacement, || {
+        replacement::measure(&scale, &mut report)
     });
     let crowded = [Part::Start, Part::Memory, Part::Idle].map(|part| options.wants(part));
     let node = crowded
