@@ -1,4 +1,4 @@
-//! Running the programs and tests of the `lab` crate: built as the user, run as root.
+//! Running the programs and tests of the `lab` and `bench` crates: built as the user, run as root.
 
 use std::collections::BTreeSet;
 use std::os::unix::process::CommandExt as _;
@@ -12,19 +12,29 @@ use crate::{build, dist, host};
 
 pub fn demo(sh: &Shell) -> Result<()> {
     prepare(sh, &[Need::Lab])?;
-    become_program(sh, "demo", &[], &[])
+    become_program(sh, "lab", "demo", &[], &[])
 }
 
 pub fn bench(sh: &Shell, arguments: &[String]) -> Result<()> {
     prepare(sh, &[Need::Lab, Need::NodePrograms, Need::Containers])?;
     package(sh)?;
-    become_program(sh, "bench", &["--release"], arguments)
+    become_program(sh, "bench", "bench", &["--release"], arguments)
 }
 
 /// Replaces xtask with the program, so that after Ctrl-C the prompt waits for its clean-up.
-fn become_program(sh: &Shell, name: &str, profile: &[&str], arguments: &[String]) -> Result<()> {
-    cmd!(sh, "cargo build --locked -p lab --bin {name} {profile...}").run()?;
-    let run = cargo(sh, "run")?.args(["--quiet", "--bin", name]);
+fn become_program(
+    sh: &Shell,
+    package: &str,
+    name: &str,
+    profile: &[&str],
+    arguments: &[String],
+) -> Result<()> {
+    cmd!(
+        sh,
+        "cargo build --locked -p {package} --bin {name} {profile...}"
+    )
+    .run()?;
+    let run = cargo_on(sh, package, "run")?.args(["--quiet", "--bin", name]);
     let error = Command::from(run.args(profile).arg("--").args(arguments)).exec();
     Err(error).context("cannot start cargo")
 }
@@ -51,7 +61,12 @@ pub fn package(sh: &Shell) -> Result<()> {
 
 /// `cargo run` or `cargo test` on the lab, with what it builds started as root.
 pub fn cargo<'a>(sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
-    let cargo = cmd!(sh, "cargo {subcommand} --locked -p lab");
+    cargo_on(sh, "lab", subcommand)
+}
+
+/// Like [`cargo`], on a package that uses the lab.
+pub fn cargo_on<'a>(sh: &'a Shell, package: &str, subcommand: &str) -> Result<Cmd<'a>> {
+    let cargo = cmd!(sh, "cargo {subcommand} --locked -p {package}");
     if host::is_root() {
         return Ok(cargo);
     }

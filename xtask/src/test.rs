@@ -133,7 +133,9 @@ impl Target {
                 cmd!(sh, "cargo test --locked -p lab --lib --bins"),
                 cmd!(sh, "cargo test --locked -p lab --doc"),
                 cmd!(sh, "cargo test --locked -p xtask"),
+                cmd!(sh, "cargo test --locked -p bench --bins"),
             ],
+            Self::Bench => vec![lab::cargo_on(sh, "bench", "test")?.args(["--test", "bench"])],
             Self::OldApi => vec![lab::cargo(sh, "test")?.args(["--test", "loader"])],
             _ => vec![lab::cargo(sh, "test")?.args(["--test", &self.name()])],
         })
