@@ -39,7 +39,7 @@ struct Options {
     /// Write the figures as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
-    /// Write the report; in a page with `<!-- bench:start -->` and `<!-- bench:end -->`, only between them
+    /// Write the report; in a page with `<!-- bench:start -->` and `<!-- bench:end -->`, a summary between them
     #[arg(long, value_name = "FILE")]
     markdown: Option<PathBuf>,
     /// Draw the datapath part's ratios as SVG

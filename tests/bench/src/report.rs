@@ -10,7 +10,9 @@ const END: &str = "<!-- bench:end -->";
 pub struct Report {
     machine: String,
     quick: bool,
+    cost_targets: Vec<Target>,
     targets: Vec<Target>,
+    cost_summary: Option<Table>,
     tables: Vec<(String, Table)>,
     figures: Value,
 }
@@ -22,27 +24,60 @@ struct Target {
     met: bool,
 }
 
+impl Target {
+    fn new(measure: &str, limit: &str, measured: &str, met: bool) -> Self {
+        Self {
+            measure: measure.into(),
+            limit: limit.into(),
+            measured: measured.into(),
+            met,
+        }
+    }
+
+    /// `None` if there are no targets.
+    fn table<'a>(targets: impl Iterator<Item = &'a Self>) -> Option<Table> {
+        let mut table = None;
+        for target in targets {
+            let verdict = if target.met { "met" } else { "MISSED" };
+            let new = || Table::new(&["Measure", "Target", "Measured", "Verdict"]);
+            let row = [&target.measure, &target.limit, &target.measured, verdict];
+            table.get_or_insert_with(new).row(row);
+        }
+        table
+    }
+}
+
 impl Report {
     pub fn new(quick: bool) -> Self {
         Self {
             machine: machine(),
             quick,
+            cost_targets: Vec::new(),
             targets: Vec::new(),
+            cost_summary: None,
             tables: Vec::new(),
             figures: json!({}),
         }
     }
 
-    /// Adds a verdict.
+    /// Adds a verdict on an end-to-end figure.
     pub fn target(&mut self, measure: &str, limit: &str, measured: &str, met: bool) {
-        self.targets.push(Target {
-            measure: measure.into(),
-            limit: limit.into(),
-            measured: measured.into(),
-            met,
-        });
+        self.targets
+            .push(Target::new(measure, limit, measured, met));
     }
 
+    /// Adds a verdict on the CPU of a route. The summary shows it only if it is a miss.
+    pub fn cost_target(&mut self, measure: &str, limit: &str, measured: &str, met: bool) {
+        self.cost_targets
+            .push(Target::new(measure, limit, measured, met));
+    }
+
+    /// Sets the one table that stands for all those of CPU in the summary.
+    pub fn cost_summary(&mut self, table: Table) {
+        self.cost_summary = Some(table);
+    }
+
+    /// Adds a table to the full report.
     pub fn table(&mut self, title: &str, table: Table) {
         self.tables.push((title.into(), table));
     }
@@ -52,35 +87,28 @@ impl Report {
         (path.iter()).fold(&mut self.figures, |value, key| &mut value[key])
     }
 
+    /// Every verdict and table.
     pub fn markdown(&self) -> String {
-        let mut targets = Table::new(&["Measure", "Target", "Measured", "Verdict"]);
-        for target in &self.targets {
-            let verdict = if target.met { "met" } else { "MISSED" };
-            targets.row([&target.measure, &target.limit, &target.measured, verdict]);
-        }
-        let mut text = format!("Measured on: {}.\n", self.machine);
-        if self.quick {
-            text += "\nThis was a quick run, whose figures and verdicts mean nothing.\n";
-        }
-        let tables = self.tables.iter().map(|(title, table)| (&**title, table));
-        for (title, table) in [("Targets", &targets)].into_iter().chain(tables) {
-            text += &format!("\n### {title}\n\n{}", table.markdown());
+        let targets = Target::table(self.all_targets());
+        let mut text = self.preamble() + &section("Targets", targets.as_ref());
+        for (title, table) in &self.tables {
+            text += &section(title, Some(table));
         }
         text
     }
 
-    /// `page` with the report between its markers, or the report alone if it has none.
+    /// `page` with the summary between its markers, or the full report alone if it has none.
     pub fn markdown_within(&self, page: &str) -> String {
         let around = (page.split_once(START))
             .and_then(|(before, rest)| Some((before, rest.split_once(END)?.1)));
         match around {
-            Some((before, after)) => format!("{before}{START}\n{}\n{END}{after}", self.markdown()),
+            Some((before, after)) => format!("{before}{START}\n{}\n{END}{after}", self.summary()),
             None => self.markdown(),
         }
     }
 
     pub fn json(&self) -> String {
-        let targets = self.targets.iter().map(|target| {
+        let targets = self.all_targets().map(|target| {
             json!({
                 "measure": target.measure,
                 "target": target.limit,
@@ -96,6 +124,32 @@ impl Report {
         });
         format!("{report:#}\n")
     }
+
+    fn summary(&self) -> String {
+        let misses = Target::table(self.cost_targets.iter().filter(|target| !target.met));
+        let end_to_end = Target::table(self.targets.iter());
+        self.preamble()
+            + &section("CPU: bridged node, routed node", self.cost_summary.as_ref())
+            + &section("CPU targets that are missed", misses.as_ref())
+            + &section("End to end", end_to_end.as_ref())
+    }
+
+    fn preamble(&self) -> String {
+        let mut text = format!("Measured on: {}.\n", self.machine);
+        if self.quick {
+            text += "\nThis was a quick run, whose figures and verdicts mean nothing.\n";
+        }
+        text
+    }
+
+    fn all_targets(&self) -> impl Iterator<Item = &Target> {
+        self.cost_targets.iter().chain(&self.targets)
+    }
+}
+
+fn section(title: &str, table: Option<&Table>) -> String {
+    let section = |table: &Table| format!("\n### {title}\n\n{}", table.markdown());
+    table.map(section).unwrap_or_default()
 }
 
 /// Rows of cells. The first is the heading.
@@ -172,5 +226,19 @@ mod tests {
         assert!(page.starts_with("before\n") && page.ends_with("\nafter\n"));
         assert!(page.contains("MISSED") && !page.contains("stale"));
         assert_eq!(report.markdown_within(&page), page);
+    }
+
+    #[test]
+    fn a_page_gets_every_miss_and_no_detail() {
+        let mut report = Report::new(false);
+        report.target("Size", "at most 1", "1", true);
+        report.cost_target("Cheap route", "at most 1", "1", true);
+        report.cost_target("Dear route", "at most 1", "2", false);
+        report.table("Detail", Table::new(&["Route"]));
+        let parts = ["Size", "Dear route", "Cheap route", "Detail"];
+        let shown = |page: &str| parts.map(|part| report.markdown_within(page).contains(part));
+
+        assert_eq!(shown(&format!("{START}{END}")), [true, true, false, false]);
+        assert_eq!(shown(""), [true; 4]);
     }
 }

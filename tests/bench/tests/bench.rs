@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use lab::{Value, finish, scratch};
+use lab::{Value, assert_says, finish, scratch};
 
 fn bench() -> Command {
     Command::new(env!("CARGO_BIN_EXE_bench"))
@@ -47,8 +47,11 @@ fn a_quick_run_gives_every_figure_in_every_form() {
         let measure = target["measure"].as_str().unwrap();
         let row = printed.lines().find(|row| row.contains(measure)).unwrap();
         assert_eq!(row.contains("MISSED"), target["met"] == false, "{row}");
+        assert!(target["met"] == true || page.contains(measure), "{row}");
     }
-    assert!(page.starts_with("Method\n") && page.contains(&printed));
+    assert_says(&page, &["Method\n", "| hostPort, portmap", "Image"]);
+    let detail = "CPU for unrelated traffic";
+    assert!(printed.contains(detail) && !page.contains(detail), "{page}");
     assert!(chart.starts_with("<svg") && chart.contains("hostPort, portmap"));
 }
 

@@ -171,13 +171,14 @@ pub(super) fn report(shapes: &[Costs], report: &mut Report) {
             Limit::Times(most) => format!("at most {most:.2}× {base_name}"),
             Limit::Noise => format!("within noise of {base_name}"),
         };
-        report.target(
+        report.cost_target(
             &format!("{subject}: {}", workload.name()),
             &limit,
             &measured,
             met,
         );
     }
+    report.cost_summary(summary(shapes));
     let kinds = [
         ("calls to the agent", &Workload::TO_AGENT[..]),
         ("unrelated traffic", &Workload::UNRELATED),
@@ -192,4 +193,28 @@ pub(super) fn report(shapes: &[Costs], report: &mut Report) {
             );
         }
     }
+}
+
+/// Each cell has a figure for each shape: the direct route's time, or a ratio to it.
+fn summary(shapes: &[Costs]) -> Table {
+    let names = Workload::TO_AGENT.map(Workload::name);
+    let mut table = Table::new(&[&["Route"], &names[..], &["Unrelated TCP round trip"]].concat());
+    for route in [Direct, Socket, Packet, HostPort, Iptables, Nftables] {
+        let cell = |workload: Workload| {
+            if !workload.runs_on(route) {
+                return "–".into();
+            }
+            let figures = shapes.iter().map(|costs| match route {
+                Direct => format!("{:.1} µs", costs.microseconds(workload, route).median()),
+                _ => format!("{:.2}×", costs.ratio(workload, route, Direct).median()),
+            });
+            Vec::from_iter(figures).join(", ")
+        };
+        let cells = Workload::TO_AGENT
+            .into_iter()
+            .chain([UnrelatedTcp])
+            .map(cell);
+        table.row([route.name().to_owned()].into_iter().chain(cells));
+    }
+    table
 }

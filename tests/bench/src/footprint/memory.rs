@@ -57,9 +57,10 @@ pub fn memory(node: &CrowdedNode, scale: &Scale, report: &mut Report) {
             &format!("Loader memory, {}", setup.name()),
             "at most 15 MiB, and flat",
             &format!(
-                "{}, {growth:+} KiB in {} changes",
+                "{}, {growth:+} KiB in {} changes; peak {}",
                 mebibytes(most),
-                grouped(all - tenth)
+                grouped(all - tenth),
+                mebibytes(peak)
             ),
             most <= 15 << 20 && end <= warm + FLAT,
         );
