@@ -117,8 +117,13 @@ fn map_bytes(node: &CrowdedNode, setup: Setup, loader: &Loader) -> u64 {
     let mut ids: BTreeSet<_> = pinned("map", "maps")
         .map(|map| map["id"].as_u64().unwrap())
         .collect();
-    for link in pinned("link", "links") {
-        let program = bpftool(format!("prog show id {}", link["prog_id"]));
+    // What the root's programs reach through a program array is what the children's links run.
+    let programs: BTreeSet<_> = (pinned("link", "cgroups").map(|link| link["prog_id"].as_u64()))
+        .chain(pinned("prog", "root").map(|program| program["id"].as_u64()))
+        .map(Option::unwrap)
+        .collect();
+    for id in programs {
+        let program = bpftool(format!("prog show id {id}"));
         ids.extend(
             program["map_ids"]
                 .as_array()
