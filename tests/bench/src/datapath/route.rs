@@ -1,10 +1,9 @@
 //! The routes to the agent, and switching a node from one to another.
 
-use std::fs::File;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use lab::{Launch, Shape, finish, json, scratch};
+use lab::{Launch, json, scratch};
 
 use super::Site;
 use super::firewall::Firewall;
@@ -107,7 +106,7 @@ impl Switch {
         let proxy = |mode| written_by(&|| drop(kube_proxy(&site.node, mode, true)));
         Self {
             site: site.clone(),
-            host_port: written_by(&|| portmap(site)),
+            host_port: written_by(&|| site.node.map_host_port(&site.agent, AGENT_PORT)),
             iptables: proxy(Mode::Iptables),
             nftables: proxy(Mode::Nftables),
             many_frontends: many_frontends(),
@@ -144,38 +143,6 @@ impl Switch {
         };
         Some(self.site.node.launch().args(flags))
     }
-}
-
-/// Calls the plugin as a container runtime does for a pod with a hostPort.
-fn portmap(Site { node, agent, .. }: &Site) {
-    let mappings = ["tcp", "udp"].map(
-        |protocol| json!({"hostPort": AGENT_PORT, "containerPort": AGENT_PORT, "protocol": protocol}),
-    );
-    let prefix = match node.shape() {
-        Shape::Bridged => node.pod_ranges()[0].prefix_len(),
-        Shape::Routed => 32,
-    };
-    let config = json!({
-        "cniVersion": "1.0.0",
-        "name": "lab",
-        "type": "portmap",
-        "runtimeConfig": {"portMappings": mappings},
-        "prevResult": {
-            "cniVersion": "1.0.0",
-            "interfaces": [{"name": "eth0", "sandbox": agent.netns_path()}],
-            "ips": [{"interface": 0, "address": format!("{}/{prefix}", agent.ip())}],
-        },
-    });
-    let mut command = node.command("portmap");
-    command.stdin(File::open(scratch::file("cni", config.to_string())).unwrap());
-    command.envs([
-        ("CNI_COMMAND", "ADD"),
-        ("CNI_CONTAINERID", agent.name()),
-        ("CNI_NETNS", &agent.netns_path()),
-        ("CNI_IFNAME", "eth0"),
-        ("CNI_PATH", "/nonexistent"),
-    ]);
-    finish(&mut command).ok();
 }
 
 /// Writes rules whose ports have the measured one in their middle.
