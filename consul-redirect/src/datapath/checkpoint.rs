@@ -5,13 +5,13 @@
 
 use anyhow::{Context as _, Result};
 use aya::maps::{HashMap, MapData};
-use consul_redirect_ebpf::REPORT_PIECE;
+use consul_redirect_ebpf::CHECKPOINT_PIECE;
 
 use crate::model::checkpoint::{Checkpoint, Stored};
 
 const HEAD: [u32; 2] = [0, 0];
 
-pub struct CheckpointMap(pub HashMap<MapData, [u32; 2], [u8; REPORT_PIECE]>);
+pub struct CheckpointMap(pub HashMap<MapData, [u32; 2], [u8; CHECKPOINT_PIECE]>);
 
 impl CheckpointMap {
     pub fn read(&self) -> Stored {
@@ -28,7 +28,7 @@ impl CheckpointMap {
         (0..10).find_map(|_| {
             let (generation, length) = self.head()?;
             let mut document = Vec::new();
-            for piece in 0..length.div_ceil(REPORT_PIECE as u32) {
+            for piece in 0..length.div_ceil(CHECKPOINT_PIECE as u32) {
                 document.extend(self.0.get(&[generation, piece], 0).ok()?);
             }
             document.truncate(length as usize);
@@ -54,7 +54,7 @@ impl CheckpointMap {
 
     fn write_generation(&mut self, generation: u32, checkpoint: &Checkpoint) -> Result<()> {
         let document = serde_json::to_vec(checkpoint)?;
-        for (piece, bytes) in (0..).zip(document.chunks(REPORT_PIECE)) {
+        for (piece, bytes) in (0..).zip(document.chunks(CHECKPOINT_PIECE)) {
             self.0.insert([generation, piece], padded(bytes), 0)?;
         }
         let head = [generation, document.len().try_into()?].map(u32::to_le_bytes);
@@ -68,8 +68,8 @@ impl CheckpointMap {
     }
 }
 
-fn padded(bytes: &[u8]) -> [u8; REPORT_PIECE] {
-    let mut piece = [0; REPORT_PIECE];
+fn padded(bytes: &[u8]) -> [u8; CHECKPOINT_PIECE] {
+    let mut piece = [0; CHECKPOINT_PIECE];
     piece[..bytes.len()].copy_from_slice(bytes);
     piece
 }

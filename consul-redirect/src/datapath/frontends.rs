@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use aya::maps::{Array, DevMapHash, HashMap, MapData, MapError, PerCpuHashMap, xdp::XdpMapError};
-use consul_redirect_ebpf::{Backend, Counters, Endpoint, Flags, Heartbeat, Target};
+use consul_redirect_ebpf::{BackendValue, Counters, Endpoint, Flags, FrontendValue, Heartbeat};
 use ipnet::IpNet;
 use rustix::time::ClockId;
 
@@ -63,7 +63,7 @@ pub fn is_beating(heartbeat: Heartbeat) -> bool {
 }
 
 pub struct Frontends {
-    values: Mirror<HashMap<MapData, Endpoint, Target>>,
+    values: Mirror<HashMap<MapData, Endpoint, FrontendValue>>,
     counters: Mirror<PerCpuHashMap<MapData, Endpoint, Counters>>,
     /// Only the kernel deletes from it: a former agent's connections go on while its veth is there.
     guards: DevMapHash<MapData>,
@@ -148,10 +148,10 @@ impl Frontends {
         }
     }
 
-    fn target(&self, redirect: &Redirect, packet: Option<&PacketPath>) -> Target {
-        let mut backend = Backend {
+    fn target(&self, redirect: &Redirect, packet: Option<&PacketPath>) -> FrontendValue {
+        let mut backend = BackendValue {
             endpoint: redirect.backend.unwrap_or_default(),
-            ..Backend::default()
+            ..BackendValue::default()
         };
         let current = self.values.get(&redirect.frontend);
         if redirect.packets {
@@ -173,7 +173,7 @@ impl Frontends {
                 Flags::NODE_SOCKETS_ONLY,
                 redirect.node_sockets_only && pods_are_hooked,
             );
-        Target {
+        FrontendValue {
             backend,
             flags,
             node_netns: self.node_netns,

@@ -4,7 +4,7 @@ use std::{os::fd::AsFd as _, path::Path};
 
 use anyhow::Result;
 use aya::maps::{Array, DevMapHash, HashMap, Map, MapData, MapError, PerCpuHashMap};
-use consul_redirect_ebpf::{Counters, Endpoint, Flags, Heartbeat, Target};
+use consul_redirect_ebpf::{Counters, Endpoint, Flags, FrontendValue, Heartbeat};
 
 use super::{
     Redirect,
@@ -47,7 +47,7 @@ impl CounterMap {
 
 pub struct Inspector {
     pins: Pins,
-    frontends: Option<HashMap<MapData, Endpoint, Target>>,
+    frontends: Option<HashMap<MapData, Endpoint, FrontendValue>>,
     counters: Option<CounterMap>,
     guards: Option<DevMapHash<MapData>>,
     heartbeat: Option<Array<MapData, Heartbeat>>,
@@ -82,7 +82,8 @@ impl Inspector {
 
     /// As the programs decide it.
     pub fn lapse(&self, frontend: &Endpoint) -> Option<Lapse> {
-        let Target { backend, flags, .. } = self.frontends.as_ref()?.get(frontend, 0).ok()?;
+        let FrontendValue { backend, flags, .. } =
+            self.frontends.as_ref()?.get(frontend, 0).ok()?;
         let is_gone = backend.guarded != 0
             && flags.contains(Flags::CHILD_HOOKS)
             && self.guards.as_ref()?.get(backend.veth, 0).is_err();
@@ -105,7 +106,7 @@ impl Inspector {
             .frontends
             .as_ref()
             .and_then(|map| map.get(frontend, 0).ok());
-        let essence = |target: Target| {
+        let essence = |target: FrontendValue| {
             (
                 target.backend.endpoint,
                 [Flags::OBSERVE, Flags::PACKETS].map(|flag| target.flags.contains(flag)),

@@ -13,7 +13,7 @@ use aya::{
     maps::{Array, HashMap, Map, MapData, MapError, MapInfo},
     programs::{ProgramInfo, loaded_links, loaded_programs},
 };
-use consul_redirect_ebpf::{Endpoint, Flags, Heartbeat, Target};
+use consul_redirect_ebpf::{Endpoint, Flags, FrontendValue, Heartbeat};
 use tracing::warn;
 
 use super::{frontends, hooks::cgroup, packet, socket, sys};
@@ -114,7 +114,7 @@ impl Stray {
         }
     }
 
-    fn frontend_map(&self) -> Option<HashMap<MapData, Endpoint, Target>> {
+    fn frontend_map(&self) -> Option<HashMap<MapData, Endpoint, FrontendValue>> {
         self.map("frontends")
     }
 

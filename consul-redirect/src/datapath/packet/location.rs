@@ -19,7 +19,7 @@ use crate::node::{
 const POLLS: u32 = 20;
 const POLL_INTERVAL: Duration = Duration::from_micros(500);
 
-/// The fields of the same names in a `Backend`.
+/// The fields of the same names in a `BackendValue`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Location {
     pub route: u32,

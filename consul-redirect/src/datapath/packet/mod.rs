@@ -17,7 +17,7 @@ use std::{
 use anyhow::{Context as _, Result};
 use aya::maps::{Array, HashMap, MapData};
 pub use clsact::handle;
-use consul_redirect_ebpf::{Backend, Interface, PortSet};
+use consul_redirect_ebpf::{BackendValue, Interface, PortSet};
 pub use hooks::{attached_programs, remove_filters};
 pub use roles::{InterfaceOptions, InterfaceRole};
 use serde::{Deserialize, Serialize};
@@ -194,7 +194,7 @@ impl PacketPath {
     }
 
     /// Fills in the way to the backend's address.
-    pub fn locate(&self, backend: &mut Backend) {
+    pub fn locate(&self, backend: &mut BackendValue) {
         if let Some(&Location {
             route,
             veth,
@@ -202,7 +202,7 @@ impl PacketPath {
             mac,
         }) = self.locations.get(&backend.endpoint.address.into())
         {
-            *backend = Backend {
+            *backend = BackendValue {
                 route,
                 veth,
                 mtu,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use aya::maps::{HashMap, MapData};
-use consul_redirect_ebpf::{Flow, FlowKey};
+use consul_redirect_ebpf::{ConntrackEntry, Tuple};
 use rustix::time::ClockId;
 
 use crate::node::devices::Devices;
@@ -15,11 +15,11 @@ const DRAINING_LIMIT: Duration = Duration::from_hours(1);
 /// A walk starts again when the kernel deletes the key that it stands on, so it is bounded.
 const MOST_STEPS: usize = 1 << 18;
 
-pub type Connections = HashMap<MapData, FlowKey, Flow>;
+pub type Connections = HashMap<MapData, Tuple, ConntrackEntry>;
 
 pub fn sweep(connections: &mut Connections, devices: &Devices, backends: &BTreeSet<IpAddr>) {
     let now = crate::system::read_clock(ClockId::Monotonic);
-    let is_live = |flow: Flow| {
+    let is_live = |flow: ConntrackEntry| {
         let is_draining = flow.caller_fin | flow.agent_fin != 0
             || !backends.contains(&flow.backend.endpoint.address.into());
         let limit = if is_draining {
@@ -34,10 +34,10 @@ pub fn sweep(connections: &mut Connections, devices: &Devices, backends: &BTreeS
             && now.saturating_sub(Duration::from_nanos(flow.last_seen)) < limit
     };
     // Of a connection's two entries, only the backend's is kept up.
-    let is_dead = |(key, flow): &(FlowKey, Flow)| {
+    let is_dead = |(key, flow): &(Tuple, ConntrackEntry)| {
         let backend = flow.backend.endpoint;
-        let kept_up = FlowKey {
-            caller: Flow::seen_as(&key.caller, &backend, flow.role),
+        let kept_up = Tuple {
+            caller: ConntrackEntry::hairpin_snat(&key.caller, &backend, flow.role),
             peer: backend,
         };
         !connections.get(&kept_up, 0).is_ok_and(is_live)

@@ -2,10 +2,14 @@
 
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use super::layout;
+
 /// An IP address of either family. IPv4 is held as `::ffff:a.b.c.d`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Eq, PartialOrd, Ord)]
 pub struct Address(pub [u32; 4]);
+
+layout!(Address = 16 { 0: 0 });
 
 impl Address {
     const V4_PREFIX: u32 = 0xffff_u32.to_be();
@@ -24,8 +28,13 @@ impl Address {
     }
 
     pub const fn from_octets(octets: [u8; 16]) -> Self {
-        // SAFETY: both are 16 bytes of plain integers.
-        Self(unsafe { core::mem::transmute::<[u8; 16], [u32; 4]>(octets) })
+        let (words, _) = octets.as_chunks();
+        Self([
+            u32::from_ne_bytes(words[0]),
+            u32::from_ne_bytes(words[1]),
+            u32::from_ne_bytes(words[2]),
+            u32::from_ne_bytes(words[3]),
+        ])
     }
 
     pub const fn is_v4(&self) -> bool {
@@ -38,8 +47,13 @@ impl Address {
     }
 
     pub const fn octets(&self) -> [u8; 16] {
-        // SAFETY: both are 16 bytes of plain integers.
-        unsafe { core::mem::transmute(self.0) }
+        let mut octets = [0; 16];
+        let (words, _) = octets.as_chunks_mut();
+        words[0] = self.0[0].to_ne_bytes();
+        words[1] = self.0[1].to_ne_bytes();
+        words[2] = self.0[2].to_ne_bytes();
+        words[3] = self.0[3].to_ne_bytes();
+        octets
     }
 }
 
@@ -72,6 +86,8 @@ impl From<Address> for IpAddr {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Port(u16);
 
+layout!(Port = 2 { 0: 0 });
+
 impl Port {
     pub const fn new(number: u16) -> Self {
         Self(number.to_be())
@@ -95,6 +111,8 @@ impl Port {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Protocol(pub u8);
 
+layout!(Protocol = 1 { 0: 0 });
+
 impl Protocol {
     pub const ICMP: Self = Self(1);
     pub const TCP: Self = Self(6);
@@ -111,6 +129,8 @@ pub struct Endpoint {
     pub protocol: Protocol,
     zero: u8,
 }
+
+layout!(Endpoint = 20 { address: 0, port: 16, protocol: 18, zero: 19 });
 
 impl Endpoint {
     pub const NONE: Self = Self::new(Address([0; 4]), Port(0), Protocol(0));
@@ -143,6 +163,8 @@ impl From<Endpoint> for SocketAddr {
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Mac(pub [u8; 6]);
+
+layout!(Mac = 6 { 0: 0 });
 
 impl Mac {
     pub const fn is_known(&self) -> bool {

@@ -1,23 +1,25 @@
 //! Where a frontend leads, and what became of the calls to it.
 
-use crate::{Endpoint, Mac};
+use super::{Endpoint, Mac, layout};
 
 pub const MAX_FRONTENDS: usize = 8192;
 
 /// The value of a frontend. It holds all that a call needs, so one map update switches it whole.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Target {
-    pub backend: Backend,
+pub struct FrontendValue {
+    pub backend: BackendValue,
     pub flags: Flags,
     /// The cookie of the node's network namespace, or 0 for the initial namespace.
     pub node_netns: u64,
 }
 
+layout!(FrontendValue = 56 { backend: 0, flags: 40, node_netns: 48 });
+
 /// An agent's port, and how the packet path gets there.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Backend {
+pub struct BackendValue {
     /// Port 0 means that there is no agent.
     pub endpoint: Endpoint,
     /// The interface that the node routes the agent's address to: its veth or its bridge.
@@ -32,7 +34,17 @@ pub struct Backend {
     pub zero: u8,
 }
 
-impl Backend {
+layout!(BackendValue = 40 {
+    endpoint: 0,
+    route: 20,
+    veth: 24,
+    mtu: 28,
+    mac: 32,
+    guarded: 38,
+    zero: 39,
+});
+
+impl BackendValue {
     pub const fn exists(&self) -> bool {
         self.endpoint.port.wire() != 0
     }
@@ -41,6 +53,8 @@ impl Backend {
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Flags(u64);
+
+layout!(Flags = 8 { 0: 0 });
 
 impl Flags {
     /// Count calls, and change none.
@@ -64,22 +78,25 @@ impl Flags {
     }
 }
 
-/// What became of a call: a TCP connection attempt or a UDP datagram.
+/// What became of a call: a TCP connection attempt or a UDP datagram. Each call has one outcome.
+///
+/// No map holds this type, but its numbers are pinned: they are the indices of [`Counters`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    Redirected,
+    Redirected = 0,
     /// There is no agent.
-    Refused,
-    WouldRedirect,
-    WouldRefuse,
+    Refused = 1,
+    WouldRedirect = 2,
+    WouldRefuse = 3,
     /// The caller is outside the node and in no allowed range.
-    Denied,
+    Denied = 4,
     /// The packet came from outside with the address of a local pod.
-    Spoofed,
+    Spoofed = 5,
     /// The caller's port is in use by an established connection to the same backend.
-    Collision,
-    /// The kernel had no room for the call's state, or the agent's MAC is unknown.
-    Failed,
+    Collision = 6,
+    /// The kernel had no room for the call's state, the packet could not be rewritten, or the
+    /// agent's MAC is unknown.
+    Failed = 7,
 }
 
 impl Outcome {
@@ -94,9 +111,9 @@ impl Outcome {
         Self::Failed,
     ];
 
-    /// The outcome of an admitted call to `target`.
-    pub const fn of(target: &Target, has_agent: bool) -> Self {
-        match (target.flags.contains(Flags::OBSERVE), has_agent) {
+    /// The outcome of an admitted call to a frontend.
+    pub const fn of(value: &FrontendValue, has_agent: bool) -> Self {
+        match (value.flags.contains(Flags::OBSERVE), has_agent) {
             (false, true) => Self::Redirected,
             (false, false) => Self::Refused,
             (true, true) => Self::WouldRedirect,
@@ -124,6 +141,8 @@ impl Outcome {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters(pub [u64; Outcome::ALL.len()]);
 
+layout!(Counters = 64 { 0: 0 });
+
 /// What the programs know of the loader. Times are `CLOCK_MONOTONIC`, in nanoseconds.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -137,6 +156,8 @@ pub struct Heartbeat {
     pub zero: u32,
 }
 
+layout!(Heartbeat = 24 { deadline: 0, rolled_back: 8, installation: 16, zero: 20 });
+
 /// A socket's last `connect` to a frontend.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -145,6 +166,8 @@ pub struct Dial {
     /// Where the program sent it.
     pub destination: Endpoint,
 }
+
+layout!(Dial = 40 { frontend: 0, destination: 20 });
 
 impl Dial {
     /// Put on a socket by the loader, this has the socket's `connect` fail before it sends anything.

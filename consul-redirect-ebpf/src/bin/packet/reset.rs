@@ -2,19 +2,19 @@
 
 use core::mem::offset_of;
 
+use consul_redirect_ebpf::{sys::skb::Skb, tcp::TcpFlags};
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
 use crate::{
-    parse::{Packet, TcpFlags},
-    rewrite::{Checksum, Side, store_address},
-    skb::{Skb, checksum_change},
+    parse::Packet,
+    rewrite::{Checksum, Side, checksum_change, store_address},
 };
 
 const HOP_LIMIT: u8 = 64;
 
 /// Options and data stay where they are: the caller ignores both in a reset.
 #[inline(always)]
-pub fn make(skb: Skb, syn: &Packet) -> Option<()> {
+pub(crate) fn make(skb: Skb, syn: &Packet) -> Option<()> {
     // Swapping two fields changes no checksum.
     store_address(skb, syn, Side::Source, &syn.destination.address, 0)?;
     store_address(skb, syn, Side::Destination, &syn.source.address, 0)?;
@@ -25,11 +25,11 @@ pub fn make(skb: Skb, syn: &Packet) -> Option<()> {
     let new = [
         old[0].rotate_left(16),
         0,
-        syn.sequence.wrapping_add(1).to_be(),
+        syn.tcp.sequence.wrapping_add(1).to_be(),
         u32::from_ne_bytes([length & 0xf0, TcpFlags::RST | TcpFlags::ACK, 0, 0]),
     ];
     skb.store(syn.transport, &new, 0)?;
-    skb.mend_transport_checksum(Checksum::of(syn).offset, checksum_change(&old, &new), 0)?;
+    skb.update_transport_checksum(Checksum::of(syn).offset, checksum_change(&old, &new), 0)?;
     renew_hop_limit(skb, syn)
 }
 
@@ -47,5 +47,5 @@ fn renew_hop_limit(skb: Skb, packet: &Packet) -> Option<()> {
     let old = skb.load::<u16>(offset)?;
     let new = u16::from_ne_bytes([HOP_LIMIT, packet.protocol().0]);
     skb.store(offset, &new, 0)?;
-    packet.mend_header(skb, u32::from(!old) + u32::from(new))
+    packet.update_header_checksum(skb, u32::from(!old) + u32::from(new))
 }

@@ -1,8 +1,10 @@
 //! Reads headers. This is the only place, with `rewrite`, that tells IPv4 from IPv6.
 
-use core::mem::MaybeUninit;
-
-use consul_redirect_ebpf::{Address, Endpoint, Port, Protocol};
+use consul_redirect_ebpf::{
+    Address, Endpoint, Port, Protocol,
+    sys::{plain::Aligned, skb::Skb, stack},
+    tcp::{Segment, TcpFlags},
+};
 use network_types::{
     eth::EtherType,
     ip::{IpProto, Ipv4Hdr, Ipv6Hdr},
@@ -10,22 +12,20 @@ use network_types::{
     udp::UdpHdr,
 };
 
-use crate::{skb::Skb, stack};
-
 /// A packet with more IPv6 extension headers is left alone.
 const MAX_EXTENSION_HEADERS: usize = 3;
 
 /// Which part of a datagram a packet carries.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Piece {
+pub(crate) enum Fragment {
     Whole,
     First,
     /// A fragment with no transport header.
     Later,
 }
 
-impl Piece {
+impl Fragment {
     #[inline(always)]
     fn of(offset: u16, more: bool) -> Self {
         match (offset, more) {
@@ -36,80 +36,67 @@ impl Piece {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct TcpFlags(pub u8);
-
-impl TcpFlags {
-    pub const FIN: u8 = 0x01;
-    pub const SYN: u8 = 0x02;
-    pub const RST: u8 = 0x04;
-    pub const ACK: u8 = 0x10;
-
-    #[inline(always)]
-    pub fn has(self, flag: u8) -> bool {
-        self.0 & flag != 0
-    }
-
-    /// Whether exactly these of FIN, SYN, RST and ACK are set.
-    #[inline(always)]
-    pub fn are(self, flags: u8) -> bool {
-        self.0 & (Self::FIN | Self::SYN | Self::RST | Self::ACK) == flags
-    }
-}
-
 /// The headers as they were read. Numbers are in host byte order.
-pub struct Packet {
-    pub source: Endpoint,
-    pub destination: Endpoint,
+pub(crate) struct Packet {
+    pub(crate) source: Endpoint,
+    pub(crate) destination: Endpoint,
     /// The offsets of the IP header, of the transport header, and of the end by the IP header.
-    pub network: u32,
-    pub transport: u32,
-    pub end: u32,
-    pub fragment_id: u32,
-    pub sequence: u32,
-    pub acknowledged: u32,
-    pub flags: TcpFlags,
-    pub piece: Piece,
-    pub is_v4: bool,
+    pub(crate) network: u32,
+    pub(crate) transport: u32,
+    pub(crate) end: u32,
+    pub(crate) fragment_id: u32,
+    pub(crate) tcp: Segment,
+    pub(crate) fragment: Fragment,
+    pub(crate) is_v4: bool,
 }
-
-/// A header on a word boundary, so that its addresses are read a word at a time.
-#[derive(Clone, Copy)]
-#[repr(C, align(4))]
-struct Aligned<T>(T);
 
 impl Packet {
     #[inline(always)]
-    pub fn blank(slot: &mut MaybeUninit<Self>) -> &mut Self {
-        // SAFETY: the fields are integers, a `bool`, and an enum that starts at zero.
-        unsafe { stack::zeroed(slot) }
+    pub(crate) fn blank() -> Self {
+        let zero = stack::opaque_zero();
+        let nowhere = Endpoint::new(Address([zero; 4]), Port::new(0), Protocol(0));
+        Self {
+            source: nowhere,
+            destination: nowhere,
+            network: zero,
+            transport: zero,
+            end: zero,
+            fragment_id: zero,
+            tcp: Segment {
+                sequence: zero,
+                acknowledged: zero,
+                flags: TcpFlags(0),
+            },
+            fragment: Fragment::Whole,
+            is_v4: false,
+        }
     }
 
     #[inline(always)]
-    pub fn protocol(&self) -> Protocol {
+    pub(crate) fn protocol(&self) -> Protocol {
         self.destination.protocol
     }
 
     #[inline(always)]
-    pub fn is_tcp(&self) -> bool {
+    pub(crate) fn is_tcp(&self) -> bool {
         self.protocol() == Protocol::TCP
     }
 
     /// Whether this may begin a flow: a SYN, or any datagram.
     #[inline(always)]
-    pub fn is_opening(&self) -> bool {
-        !self.is_tcp() || self.flags.are(TcpFlags::SYN)
+    pub(crate) fn is_opening(&self) -> bool {
+        !self.is_tcp() || self.tcp.flags.are(TcpFlags::SYN)
     }
 
     /// Whether the packet is as long as its IP header says.
     #[inline(always)]
-    pub fn fits(&self, skb: Skb) -> bool {
-        self.transport <= self.end && self.end <= skb.len()
+    pub(crate) fn fits(&self, skb: Skb) -> bool {
+        self.transport <= self.end && self.end <= skb.length()
     }
 
     /// Reads the IP header at `offset`.
     #[inline(never)]
-    pub fn read_network(&mut self, skb: Skb, offset: u32) -> Option<()> {
+    pub(crate) fn read_network(&mut self, skb: Skb, offset: u32) -> Option<()> {
         const IPV4: u16 = EtherType::Ipv4 as u16;
         const IPV6: u16 = EtherType::Ipv6 as u16;
 
@@ -135,7 +122,7 @@ impl Packet {
         self.transport = self.network + u32::from(header.ihl());
         self.set_end(skb, self.network, header.tot_len());
         self.fragment_id = header.id().into();
-        self.piece = Piece::of(
+        self.fragment = Fragment::of(
             header.frag_offset(),
             header.frag_flags() & MORE_FRAGMENTS != 0,
         );
@@ -162,13 +149,15 @@ impl Packet {
 
         let mut next = header.next_hdr;
         for _ in 0..MAX_EXTENSION_HEADERS {
-            if !matches!(next, HOP_BY_HOP | DESTINATION | FRAGMENT) || self.piece == Piece::Later {
+            if !matches!(next, HOP_BY_HOP | DESTINATION | FRAGMENT)
+                || self.fragment == Fragment::Later
+            {
                 break;
             }
             let [following, length, high, low, id @ ..] = skb.load::<[u8; 8]>(self.transport)?;
             if next == FRAGMENT {
                 self.fragment_id = u32::from_ne_bytes(id);
-                self.piece = Piece::of(u16::from_be_bytes([high, low]) >> 3, low & 1 != 0);
+                self.fragment = Fragment::of(u16::from_be_bytes([high, low]) >> 3, low & 1 != 0);
                 self.transport += 8;
             } else {
                 self.transport += 8 * (u32::from(length) + 1);
@@ -184,7 +173,7 @@ impl Packet {
     fn set_end(&mut self, skb: Skb, start: u32, length: u16) {
         let is_big = length == 0 && skb.is_aggregate();
         self.end = if is_big {
-            skb.len()
+            skb.length()
         } else {
             start + u32::from(length)
         };
@@ -197,7 +186,7 @@ impl Packet {
     }
 
     #[inline(always)]
-    pub fn read_ports(&mut self, skb: Skb) -> Option<()> {
+    pub(crate) fn read_ports(&mut self, skb: Skb) -> Option<()> {
         let [source, destination] = skb.load::<[u16; 2]>(self.transport)?;
         self.source.port = Port::from_wire(source);
         self.destination.port = Port::from_wire(destination);
@@ -206,20 +195,20 @@ impl Packet {
 
     /// Reads the rest of the TCP or UDP header, which must be whole and sound.
     #[inline(always)]
-    pub fn read_transport(&mut self, skb: Skb) -> Option<()> {
+    pub(crate) fn read_transport(&mut self, skb: Skb) -> Option<()> {
         let room = self.end - self.transport;
         let (least, claimed) = if self.is_tcp() {
             let Aligned(header) = skb.load::<Aligned<TcpHdr>>(self.transport)?;
-            self.sequence = u32::from_be_bytes(header.seq);
-            self.acknowledged = u32::from_be_bytes(header.ack_seq);
-            self.flags = TcpFlags(
+            self.tcp.sequence = u32::from_be_bytes(header.seq);
+            self.tcp.acknowledged = u32::from_be_bytes(header.ack_seq);
+            self.tcp.flags = TcpFlags(
                 (header.fin() as u8 * TcpFlags::FIN)
                     | (header.syn() as u8 * TcpFlags::SYN)
                     | (header.rst() as u8 * TcpFlags::RST)
                     | (header.ack() as u8 * TcpFlags::ACK),
             );
             (TcpHdr::LEN as u32, 4 * u32::from(header.doff()))
-        } else if self.piece == Piece::First || skb.is_aggregate() {
+        } else if self.fragment == Fragment::First || skb.is_aggregate() {
             (UdpHdr::LEN as u32, UdpHdr::LEN as u32)
         } else {
             let header = skb.load::<UdpHdr>(self.transport)?;

@@ -1,0 +1,40 @@
+//! The maps of the packet path. Those that the socket path uses too are in `frontends`.
+//!
+//! A map's name is the name of its pin, so it cannot change.
+
+use aya_ebpf::{
+    btf_maps::{Array, HashMap, LpmTrie, LruHashMap},
+    macros::btf_map,
+};
+use consul_redirect_ebpf::{
+    AllowedKey, ConntrackEntry, FragmentKey, Interface, MasqueradedPeer, PortSet, Rewrite, Tuple,
+    sys::map::ON_DEMAND,
+};
+
+/// The hooked interfaces, by ifindex. The loader writes it.
+#[btf_map(name = "interfaces")]
+pub(crate) static INTERFACES: HashMap<u32, Interface, 4096, ON_DEMAND> = HashMap::new();
+
+/// The ports that are, or were, a frontend's or a backend's. The loader writes it.
+#[btf_map(name = "ports")]
+pub(crate) static PORTS: Array<PortSet, 1> = Array::new();
+
+/// Each frontend's `allowFrom` ranges. The loader writes it.
+#[btf_map(name = "allowed")]
+pub(crate) static ALLOWED: LpmTrie<AllowedKey, u8, 262_144> = LpmTrie::new();
+
+/// Hosts whose datagrams to a frontend are replies to a masqueraded pod.
+#[btf_map(name = "bystanders")]
+pub(crate) static MASQUERADED_PEERS: LruHashMap<Tuple, MasqueradedPeer, 8192> = LruHashMap::new();
+
+/// UDP, and TCP that is opening or closed. Losing one of these costs a retransmission at most.
+#[btf_map(name = "flows")]
+pub(crate) static FLOWS: LruHashMap<Tuple, ConntrackEntry, 32_768> = LruHashMap::new();
+
+/// Established TCP. Nothing is evicted; the loader removes connections whose ends have vanished.
+#[btf_map(name = "connections")]
+pub(crate) static CONNECTIONS: HashMap<Tuple, ConntrackEntry, 131_072, ON_DEMAND> = HashMap::new();
+
+/// What was done to the first fragment of each datagram.
+#[btf_map(name = "fragments")]
+pub(crate) static FRAGMENTS: LruHashMap<FragmentKey, Rewrite, 4096> = LruHashMap::new();

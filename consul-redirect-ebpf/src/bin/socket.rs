@@ -1,0 +1,188 @@
+//! The socket path: rewrites the destination of `connect`, and restores it in `getpeername`.
+//!
+//! The programs are attached to the node's root cgroup and to each of its children, so most calls
+//! meet them twice. The child's `connect` runs first, and leaves a [`Dial`] on the socket, by which
+//! the root's knows that the call is dealt with.
+//!
+//! Needs Linux 5.8. `getpeername` on an MPTCP socket needs 5.19.
+
+#![no_std]
+#![no_main]
+#![forbid(unsafe_code)]
+
+use core::net::{Ipv4Addr, Ipv6Addr};
+
+use aya_ebpf::{
+    btf_maps::{HashMap, ProgramArray, SkStorage},
+    macros::{btf_map, cgroup_sock_addr},
+    programs::SockAddrContext,
+};
+use consul_redirect_ebpf::{
+    Address, CHECKPOINT_PIECE, Dial, Endpoint, Flags, FrontendValue, Outcome, Port, Protocol,
+    frontends,
+    sys::{
+        map::ON_DEMAND,
+        socket::Syscall,
+        time::{SECOND, now},
+    },
+};
+
+const PROCEED: i32 = 1;
+/// Fails the call with EPERM. Only the loader's own probes get this verdict.
+const DENY: i32 = 0;
+
+/// Release 0.1.0 attaches its programs just after it has written the frontends. This is ample.
+const HANDOVER: u64 = 10 * SECOND;
+
+/// The kernel frees a socket's entry with the socket.
+#[btf_map(name = "dials")]
+static DIALS: SkStorage<Dial> = SkStorage::new();
+
+/// The frontends of the sockets that release 0.1.0 redirected. Socket storage cannot be migrated.
+#[btf_map(name = "origins")]
+static ORIGINS: SkStorage<Endpoint> = SkStorage::new();
+
+/// Each holds `connect4` or `connect6`, for the root's program to jump to. A plain attachment lasts
+/// until it is detached, but the kernel empties a program array when its pin goes. So removing the
+/// pins turns off the root's programs, as it does the children's links.
+#[btf_map(name = "jump4")]
+static JUMP4: ProgramArray<1> = ProgramArray::new();
+#[btf_map(name = "jump6")]
+static JUMP6: ProgramArray<1> = ProgramArray::new();
+
+/// The loader's checkpoint, in pieces. No program reads it; it is here to be created and checked
+/// with the other maps.
+#[btf_map(name = "report")]
+static CHECKPOINT: HashMap<[u32; 2], [u8; CHECKPOINT_PIECE], 8192, ON_DEMAND> = HashMap::new();
+
+#[cgroup_sock_addr(connect4)]
+fn connect4(ctx: SockAddrContext) -> i32 {
+    connect(&Syscall::<false>::new(ctx))
+}
+
+#[cgroup_sock_addr(connect6)]
+fn connect6(ctx: SockAddrContext) -> i32 {
+    connect(&Syscall::<true>::new(ctx))
+}
+
+#[cgroup_sock_addr(connect4)]
+fn root_connect4(ctx: SockAddrContext) -> i32 {
+    connect_once(&Syscall::<false>::new(ctx), &JUMP4)
+}
+
+#[cgroup_sock_addr(connect6)]
+fn root_connect6(ctx: SockAddrContext) -> i32 {
+    connect_once(&Syscall::<true>::new(ctx), &JUMP6)
+}
+
+#[cgroup_sock_addr(getpeername4)]
+fn getpeername4(ctx: SockAddrContext) -> i32 {
+    restore(&Syscall::<false>::new(ctx));
+    PROCEED
+}
+
+#[cgroup_sock_addr(getpeername6)]
+fn getpeername6(ctx: SockAddrContext) -> i32 {
+    restore(&Syscall::<true>::new(ctx));
+    PROCEED
+}
+
+#[inline(always)]
+fn connect<const V6: bool>(call: &Syscall<V6>) -> i32 {
+    if !call.is_tcp() {
+        return PROCEED;
+    }
+    let (owner, frontend) = (call.owner(), call.peer());
+    if let Some(last) = owner.get(&DIALS) {
+        // The loader's probe; see `Dial::PROBE`.
+        if last.frontend().protocol().get() == Endpoint::NONE.protocol {
+            if last.destination().protocol().get() == Endpoint::NONE.protocol {
+                last.destination().set(frontend);
+            }
+            return DENY;
+        }
+        // A socket can connect again, and then the record of its last call is wrong.
+        owner.remove(&DIALS);
+    }
+    if let Some(value) = frontends::find(&frontend)
+        && !is_handed_over(value)
+        && (!value.flags.contains(Flags::NODE_SOCKETS_ONLY) || call.is_in_netns(value.node_netns))
+        && let Some(outcome) = frontends::decide(value)
+    {
+        let record = |destination| {
+            let dial = Dial {
+                frontend,
+                destination,
+            };
+            if owner.insert(&DIALS, &dial) {
+                outcome
+            } else {
+                Outcome::Failed
+            }
+        };
+        let outcome = match outcome {
+            Outcome::Redirected => {
+                call.set_peer(&value.backend.endpoint);
+                record(value.backend.endpoint)
+            }
+            Outcome::Refused => {
+                call.set_peer(&nowhere(&frontend));
+                outcome
+            }
+            // Only observed. The record keeps the root's program from counting the call again.
+            _ => record(frontend),
+        };
+        frontends::count(&frontend, outcome);
+    }
+    PROCEED
+}
+
+/// On the root: does the work of [`connect`], unless a child's program has just done it.
+#[inline(always)]
+fn connect_once<const V6: bool>(call: &Syscall<V6>, jump: &ProgramArray<1>) -> i32 {
+    if call.is_tcp()
+        && (call.owner().get(&DIALS)).is_none_or(|dial| dial.destination() != call.peer())
+    {
+        call.tail_call(jump);
+    }
+    PROCEED
+}
+
+/// Whether release 0.1.0 has taken the frontend back. It knows nothing of these programs, so neither
+/// its loader nor its `uninstall` would ever remove them.
+#[inline(always)]
+fn is_handed_over(value: &FrontendValue) -> bool {
+    !value.flags.contains(Flags::CHILD_HOOKS)
+        && frontends::heartbeat().is_some_and(|beat| {
+            let (time, rolled_back) = (now(), beat.rolled_back());
+            // CPUs that race write much the same time.
+            if rolled_back.get() == 0 {
+                rolled_back.set(time);
+            }
+            time > rolled_back.get() + HANDOVER
+        })
+}
+
+#[inline(always)]
+fn restore<const V6: bool>(call: &Syscall<V6>) {
+    let socket = call.socket();
+    if let Some(dial) = socket.get(&DIALS) {
+        // A call that was only observed may have been translated by someone else.
+        if dial.destination() != dial.frontend() {
+            call.set_peer(&dial.frontend().get());
+        }
+    } else if let Some(frontend) = socket.get(&ORIGINS) {
+        call.set_peer(&frontend.get());
+    }
+}
+
+/// Nothing can listen on port 0, so the caller's own stack answers with ECONNREFUSED.
+#[inline(always)]
+fn nowhere(frontend: &Endpoint) -> Endpoint {
+    let loopback = if frontend.address.is_v4() {
+        Address::from_v4(Ipv4Addr::LOCALHOST)
+    } else {
+        Address::from_v6(Ipv6Addr::LOCALHOST)
+    };
+    Endpoint::new(loopback, Port::new(0), Protocol::TCP)
+}

@@ -1,0 +1,70 @@
+//! What both paths share: the table of frontends, what becomes of a call to one, and its count.
+
+use aya_ebpf::{
+    btf_maps::{Array, DevMapHash, HashMap, PerCpuHashMap},
+    macros::btf_map,
+};
+
+use crate::{
+    BackendValue, Counters, Endpoint, Flags, FrontendValue, Heartbeat, MAX_FRONTENDS, Outcome,
+    sys::{
+        log,
+        map::{self, InPlace as _, ON_DEMAND, Replaced as _},
+        time::now,
+        volatile::{ReadOnly, Shared},
+    },
+};
+
+#[btf_map(name = "frontends")]
+static FRONTENDS: HashMap<Endpoint, FrontendValue, MAX_FRONTENDS, ON_DEMAND> = HashMap::new();
+
+#[btf_map(name = "counters")]
+static COUNTERS: PerCpuHashMap<Endpoint, Counters, MAX_FRONTENDS, ON_DEMAND> = PerCpuHashMap::new();
+
+/// The agents' veths, by ifindex. Nothing is ever redirected through this map. It is a device map
+/// because the kernel takes a device out of one as the device goes, with or without a loader.
+#[btf_map(name = "guards")]
+static GUARDS: DevMapHash<1024> = DevMapHash::new();
+
+#[btf_map(name = "heartbeat")]
+static HEARTBEAT: Array<Heartbeat, 1> = Array::new();
+
+#[inline(always)]
+pub fn find(frontend: &Endpoint) -> Option<&'static FrontendValue> {
+    FRONTENDS.value(frontend)
+}
+
+#[inline(always)]
+pub fn heartbeat() -> Option<Shared<Heartbeat>> {
+    map::only_value(&HEARTBEAT)
+}
+
+/// Whether there is an agent, and its interface has not gone. Its address may be another pod's then.
+#[inline(always)]
+pub fn is_present(backend: ReadOnly<BackendValue>) -> bool {
+    backend.endpoint().port().get().wire() != 0
+        && (backend.guarded().get() == 0 || GUARDS.get_ifindex(backend.veth().get()).is_some())
+}
+
+/// What becomes of an admitted call. `None` if the frontend stands aside.
+///
+/// Only a loader can lead a frontend to the next agent. Without one, refusing would go on for ever,
+/// and would override a hostPort that the operator has put back.
+#[inline(always)]
+pub fn decide(value: &FrontendValue) -> Option<Outcome> {
+    let has_agent = is_present((&value.backend).into());
+    let stands_aside = !has_agent
+        && value.flags.contains(Flags::YIELDS)
+        && heartbeat().is_some_and(|beat| now() > beat.deadline().get());
+    (!stands_aside).then(|| Outcome::of(value, has_agent))
+}
+
+/// Counts a call, and reports it if the loader was started at debug level.
+#[inline(never)]
+pub fn count(frontend: &Endpoint, outcome: Outcome) {
+    if let Some(counters) = COUNTERS.entry(frontend) {
+        let counter = counters.of(outcome);
+        counter.set(counter.get() + 1);
+    }
+    log::call(frontend, outcome);
+}

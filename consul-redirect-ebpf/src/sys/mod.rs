@@ -1,0 +1,27 @@
+//! All of the crate's `unsafe` code, behind functions that are safe for any caller.
+//!
+//! Like aya's own methods, these take on trust that a context is the one that the kernel passed to
+//! the running program. The verifier rejects a program in which it is not.
+
+#[cfg(feature = "programs")]
+mod context;
+#[cfg(feature = "programs")]
+pub(crate) mod log;
+#[cfg(feature = "programs")]
+pub mod map;
+#[cfg(feature = "programs")]
+pub mod plain;
+#[cfg(feature = "loader")]
+mod pod;
+#[cfg(feature = "programs")]
+mod runtime;
+#[cfg(feature = "programs")]
+pub mod skb;
+#[cfg(feature = "programs")]
+pub mod socket;
+#[cfg(feature = "programs")]
+pub mod stack;
+#[cfg(feature = "programs")]
+pub mod time;
+#[cfg(feature = "programs")]
+pub mod volatile;

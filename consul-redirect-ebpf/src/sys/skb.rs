@@ -1,0 +1,270 @@
+//! The kernel's helpers for one packet, as safe methods.
+
+use core::{
+    marker::PhantomData,
+    mem::{MaybeUninit, offset_of},
+    ptr,
+};
+
+use aya_ebpf::{
+    bindings::{
+        __sk_buff, BPF_F_INGRESS, BPF_FIB_LKUP_RET_BLACKHOLE, BPF_FIB_LKUP_RET_NOT_FWDED,
+        BPF_FIB_LKUP_RET_PROHIBIT, BPF_FIB_LKUP_RET_UNREACHABLE, TC_ACT_REDIRECT, TC_ACT_SHOT,
+        TC_ACT_UNSPEC, bpf_fib_lookup as FibLookup,
+    },
+    helpers::{
+        bpf_clone_redirect, bpf_fib_lookup, bpf_l3_csum_replace, bpf_l4_csum_replace, bpf_redirect,
+        bpf_redirect_neigh, bpf_redirect_peer, bpf_skb_change_type, bpf_skb_load_bytes,
+        bpf_skb_store_bytes,
+    },
+    programs::TcContext,
+};
+
+use super::{context, plain::Plain, stack};
+use crate::Address;
+
+/// A bit of `tc_index`, which stays with a packet from one interface to the next. Qdiscs that read
+/// that field use its low bits.
+const TRANSLATED: u32 = 1 << 15;
+
+/// What a classifier returns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(i32)]
+pub enum Verdict {
+    /// Run the next program, for tcx and for clsact alike.
+    Next = TC_ACT_UNSPEC,
+    Drop = TC_ACT_SHOT,
+    /// Send the packet where a redirect helper has just said.
+    Redirect = TC_ACT_REDIRECT,
+}
+
+/// A packet that no helper has written to, so that its bytes can be read in place.
+///
+/// A helper that writes may move those bytes. Only an [`Skb`] can call one, and the only way to an
+/// `Skb` is to give this up, together with every [`Head`] that borrows it.
+pub struct Untouched(Skb);
+
+impl Untouched {
+    #[inline(always)]
+    pub fn new(context: TcContext) -> Self {
+        Self(Skb(context.skb.skb))
+    }
+
+    #[inline(always)]
+    pub fn into_skb(self) -> Skb {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn length(&self) -> u32 {
+        self.0.length()
+    }
+
+    /// In network byte order.
+    #[inline(always)]
+    pub fn ether_type(&self) -> u16 {
+        self.0.ether_type()
+    }
+
+    #[inline(always)]
+    pub fn is_marked_translated(&self) -> bool {
+        self.0.is_marked_translated()
+    }
+
+    /// `None` if the packet is shorter, or those bytes are not in one piece.
+    #[inline(always)]
+    pub fn head<const N: usize>(&self) -> Option<Head<'_, N>> {
+        let Skb(skb) = self.0;
+        // SAFETY: the context is valid. The reads are not volatile, or the compiler would widen
+        // them with shifts, which the verifier forbids on packet pointers.
+        let (start, end) = unsafe { ((*skb).data as usize, (*skb).data_end as usize) };
+        (start + N <= end).then_some(Head(start as *const u8, PhantomData))
+    }
+}
+
+/// The first `N` bytes of a packet, in place. Numbers come as they stand on the wire.
+#[derive(Clone, Copy)]
+pub struct Head<'a, const N: usize>(*const u8, PhantomData<&'a Untouched>);
+
+macro_rules! read_head {
+    ($name:ident, $integer:ty) => {
+        #[inline(always)]
+        pub fn $name<const OFFSET: usize>(self) -> $integer {
+            const { assert!(OFFSET + size_of::<$integer>() <= N) };
+            // SAFETY: the bytes are in the packet, which has not moved since `head` checked that.
+            unsafe { context::$name::<_, OFFSET>(self.0) }
+        }
+    };
+}
+
+impl<const N: usize> Head<'_, N> {
+    read_head!(read_u8, u8);
+    read_head!(read_u16, u16);
+    read_head!(read_u32, u32);
+}
+
+/// The packet that the program was called with. The helpers check all offsets against it.
+#[derive(Clone, Copy)]
+pub struct Skb(*mut __sk_buff);
+
+macro_rules! field {
+    ($skb:ident.$field:ident) => {
+        // SAFETY: this is the program's context, and the offset is a field's.
+        unsafe { context::read_u32::<_, { offset_of!(__sk_buff, $field) }>($skb.0) }
+    };
+}
+
+#[inline(always)]
+fn succeeded(result: i64) -> Option<()> {
+    (result == 0).then_some(())
+}
+
+impl Skb {
+    #[inline(always)]
+    pub fn length(self) -> u32 {
+        field!(self.len)
+    }
+
+    #[inline(always)]
+    pub fn ifindex(self) -> u32 {
+        field!(self.ifindex)
+    }
+
+    /// In network byte order.
+    #[inline(always)]
+    pub fn ether_type(self) -> u16 {
+        field!(self.protocol) as u16
+    }
+
+    #[inline(always)]
+    pub fn has_vlan_tag(self) -> bool {
+        const VLAN_ID: u32 = 0xfff;
+        field!(self.vlan_present) != 0 && field!(self.vlan_tci) & VLAN_ID != 0
+    }
+
+    /// Whether this stands for several packets, to be cut up later.
+    #[inline(always)]
+    pub fn is_aggregate(self) -> bool {
+        field!(self.gso_size) != 0
+    }
+
+    /// Whether a socket of the node sent it, and it has arrived on no interface since.
+    #[inline(always)]
+    pub fn is_from_node(self) -> bool {
+        field!(self.ingress_ifindex) == 0
+    }
+
+    #[inline(always)]
+    pub fn is_marked_translated(self) -> bool {
+        field!(self.tc_index) & TRANSLATED != 0
+    }
+
+    #[inline(always)]
+    pub fn mark_translated(self) {
+        let marked = field!(self.tc_index) | TRANSLATED;
+        // SAFETY: as for reading, and a classifier may write this field.
+        unsafe { (&raw mut (*self.0).tc_index).write_volatile(marked) }
+    }
+
+    #[inline(always)]
+    pub fn load<T: Plain>(self, offset: u32) -> Option<T> {
+        let mut value = MaybeUninit::<T>::uninit();
+        let size = size_of::<T>() as u32;
+        // SAFETY: the helper fills all `size` bytes when it succeeds, and any are a plain `T`.
+        unsafe {
+            succeeded(bpf_skb_load_bytes(
+                self.0.cast(),
+                offset,
+                value.as_mut_ptr().cast(),
+                size,
+            ))?;
+            Some(value.assume_init())
+        }
+    }
+
+    #[inline(always)]
+    pub fn store<T: Plain>(self, offset: u32, value: &T, flags: u32) -> Option<()> {
+        let (bytes, size) = (ptr::from_ref(value).cast(), size_of::<T>() as u32);
+        // SAFETY: `bytes` has `size` bytes.
+        succeeded(unsafe { bpf_skb_store_bytes(self.0, offset, bytes, size, flags.into()) })
+    }
+
+    /// Adds `change` to the checksum of an IPv4 header.
+    #[inline(always)]
+    pub fn update_ip_checksum(self, offset: u32, change: u32) -> Option<()> {
+        // SAFETY: the helper takes the context and integers.
+        succeeded(unsafe { bpf_l3_csum_replace(self.0, offset, 0, change.into(), 0) })
+    }
+
+    /// Adds `change` to a TCP, UDP or ICMP checksum, as far as no offload will.
+    #[inline(always)]
+    pub fn update_transport_checksum(self, offset: u32, change: u32, flags: u32) -> Option<()> {
+        // SAFETY: the helper takes the context and integers.
+        succeeded(unsafe { bpf_l4_csum_replace(self.0, offset, 0, change.into(), flags.into()) })
+    }
+
+    /// The interface that the node would forward a packet for `address` to, had it come in where this
+    /// one did. `None` if the address is the node's own, or its route refuses it.
+    #[inline(always)]
+    pub fn route_to(self, address: &Address, is_v4: bool) -> Option<u32> {
+        const AF_INET: u8 = 2;
+        const AF_INET6: u8 = 10;
+        const SIZE: usize = size_of::<FibLookup>();
+
+        let mut slot = MaybeUninit::<[u64; SIZE.div_ceil(8)]>::uninit();
+        // SAFETY: the slot is large enough and aligned, and the struct is made of integers.
+        let route = unsafe { &mut *ptr::from_mut(stack::zeroed(&mut slot)).cast::<FibLookup>() };
+        route.ifindex = self.ifindex();
+        if is_v4 {
+            route.family = AF_INET;
+            route.__bindgen_anon_4.ipv4_dst = address.v4_word();
+        } else {
+            route.family = AF_INET6;
+            route.__bindgen_anon_4.ipv6_dst = address.0;
+        }
+        // SAFETY: `route` has `SIZE` bytes.
+        match unsafe { bpf_fib_lookup(self.0.cast(), route, SIZE as i32, 0) } as u32 {
+            BPF_FIB_LKUP_RET_NOT_FWDED
+            | BPF_FIB_LKUP_RET_BLACKHOLE
+            | BPF_FIB_LKUP_RET_UNREACHABLE
+            | BPF_FIB_LKUP_RET_PROHIBIT => None,
+            _ => Some(route.ifindex),
+        }
+    }
+
+    /// Has a copy of the packet arrive on its interface. Returns 0, or a negative errno.
+    #[inline(always)]
+    pub fn clone_to_ingress(self) -> i32 {
+        // SAFETY: the helper takes the context and integers.
+        unsafe { bpf_clone_redirect(self.0, self.ifindex(), BPF_F_INGRESS.into()) as i32 }
+    }
+
+    /// Sends the packet out of the interface that it arrived on.
+    #[inline(always)]
+    pub fn send_back(self) -> Verdict {
+        // SAFETY: the helper takes integers.
+        unsafe { bpf_redirect(self.ifindex(), 0) };
+        Verdict::Redirect
+    }
+
+    /// Sends the packet out of `ifindex`, with the link header that the kernel resolves.
+    #[inline(always)]
+    pub fn send_to_neighbour(self, ifindex: u32) -> Verdict {
+        const PACKET_HOST: u32 = 0;
+        // SAFETY: the helpers take the context, integers and an optional next hop.
+        unsafe {
+            // A bridge port sees frames for the bridge as another host's, and `lo` would drop them.
+            bpf_skb_change_type(self.0, PACKET_HOST);
+            bpf_redirect_neigh(ifindex, ptr::null_mut(), 0, 0);
+        }
+        Verdict::Redirect
+    }
+
+    /// Hands the packet to the far end of a veth, whatever its size.
+    #[inline(always)]
+    pub fn send_to_peer(self, veth: u32) -> Verdict {
+        // SAFETY: the helper takes integers.
+        unsafe { bpf_redirect_peer(veth, 0) };
+        Verdict::Redirect
+    }
+}

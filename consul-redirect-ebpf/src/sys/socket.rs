@@ -1,0 +1,170 @@
+//! The context and the helpers of the cgroup hooks on `connect` and `getpeername`.
+
+use core::{ffi::c_void, mem::offset_of, ptr};
+
+use aya_ebpf::{
+    Global,
+    bindings::{BPF_SK_STORAGE_GET_F_CREATE, bpf_sock_addr},
+    btf_maps::{ProgramArray, SkStorage},
+    helpers::{
+        bpf_get_netns_cookie, bpf_sk_storage_delete, bpf_sk_storage_get, bpf_skc_to_mptcp_sock,
+    },
+    programs::SockAddrContext,
+};
+
+use super::{context, plain::Plain, volatile::Shared};
+use crate::{Address, Endpoint, Port, Protocol};
+
+const SOCK_STREAM: u32 = 1;
+const IPPROTO_TCP: u32 = 6;
+
+/// Set by the loader if the kernel has `bpf_skc_to_mptcp_sock`.
+#[unsafe(no_mangle)]
+static HAS_MPTCP_HELPER: Global<u8> = Global::new(0);
+
+/// A system call on an `AF_INET` or `AF_INET6` socket.
+pub struct Syscall<const V6: bool>(SockAddrContext);
+
+macro_rules! offset {
+    ($field:ident $([$word:literal])?) => {
+        offset_of!(bpf_sock_addr, $field) $(+ 4 * $word)?
+    };
+}
+
+macro_rules! field {
+    ($call:ident.$($field:tt)+) => {
+        // SAFETY: this is the program's context, and the offset is a field's.
+        unsafe { context::read_u32::<_, { offset!($($field)+) }>($call.0.sock_addr) }
+    };
+}
+
+macro_rules! set_field {
+    ($call:ident.$field:ident $([$word:literal])?, $value:expr) => {{
+        let value = $value;
+        // SAFETY: as for reading, and these hooks may write the peer's address.
+        unsafe { context::write_u32::<_, { offset!($field $([$word])?) }>($call.0.sock_addr, value) }
+    }};
+}
+
+impl<const V6: bool> Syscall<V6> {
+    #[inline(always)]
+    pub fn new(context: SockAddrContext) -> Self {
+        Self(context)
+    }
+
+    /// MPTCP counts too: the hook runs on its first subflow, which is a TCP socket.
+    #[inline(always)]
+    pub fn is_tcp(&self) -> bool {
+        field!(self.type_) == SOCK_STREAM && field!(self.protocol) == IPPROTO_TCP
+    }
+
+    #[inline(always)]
+    pub fn peer(&self) -> Endpoint {
+        let address = if V6 {
+            Address([
+                field!(self.user_ip6[0]),
+                field!(self.user_ip6[1]),
+                field!(self.user_ip6[2]),
+                field!(self.user_ip6[3]),
+            ])
+        } else {
+            Address::from_v4_word(field!(self.user_ip4))
+        };
+        Endpoint::new(
+            address,
+            Port::from_wire(field!(self.user_port) as u16),
+            Protocol::TCP,
+        )
+    }
+
+    #[inline(always)]
+    pub fn set_peer(&self, peer: &Endpoint) {
+        if V6 {
+            set_field!(self.user_ip6[0], peer.address.0[0]);
+            set_field!(self.user_ip6[1], peer.address.0[1]);
+            set_field!(self.user_ip6[2], peer.address.0[2]);
+            set_field!(self.user_ip6[3], peer.address.0[3]);
+        } else {
+            set_field!(self.user_ip4, peer.address.v4_word());
+        }
+        set_field!(self.user_port, peer.port.wire().into());
+    }
+
+    /// Whether the socket is in the network namespace with this cookie. 0 is the initial one.
+    #[inline(always)]
+    pub fn is_in_netns(&self, cookie: u64) -> bool {
+        // SAFETY: the helper takes this context, or null for the initial namespace.
+        unsafe {
+            let cookie = match cookie {
+                0 => bpf_get_netns_cookie(ptr::null_mut()),
+                cookie => cookie,
+            };
+            bpf_get_netns_cookie(self.0.sock_addr.cast()) == cookie
+        }
+    }
+
+    #[inline(always)]
+    pub fn socket(&self) -> Socket {
+        // SAFETY: this is the program's context, and that union holds `sk`.
+        Socket(unsafe {
+            context::read_pointer::<_, _, { offset!(__bindgen_anon_1) }>(self.0.sock_addr)
+        })
+    }
+
+    /// The socket that `getpeername` will be called on: this one, or its parent if it is an MPTCP
+    /// subflow.
+    #[inline(always)]
+    pub fn owner(&self) -> Socket {
+        let socket = self.socket();
+        if HAS_MPTCP_HELPER.load() == 0 {
+            return socket;
+        }
+        // SAFETY: the helper takes any socket, and gives null unless it is a subflow.
+        let parent = unsafe { bpf_skc_to_mptcp_sock(socket.0) };
+        if parent.is_null() {
+            socket
+        } else {
+            Socket(parent.cast())
+        }
+    }
+
+    /// Goes on in the program that `array` holds. Returns only if it holds none.
+    #[inline(always)]
+    pub fn tail_call(&self, array: &ProgramArray<1>) {
+        // SAFETY: the jump ends this program. At worst a destructor does not run, which is safe.
+        unsafe { array.tail_call(&self.0, 0) };
+    }
+}
+
+/// A full socket. aya's methods on socket storage reach the context's own socket only, and not its
+/// MPTCP parent.
+#[derive(Clone, Copy)]
+pub struct Socket(*mut c_void);
+
+impl Socket {
+    #[inline(always)]
+    pub fn get<T: Plain>(self, storage: &'static SkStorage<T>) -> Option<Shared<T>> {
+        // SAFETY: the kernel frees a value, even a removed one, only after the program has returned.
+        unsafe { Shared::new(bpf_sk_storage_get(raw(storage), self.0, ptr::null_mut(), 0).cast()) }
+    }
+
+    /// Stores `value`, unless the socket has one. Returns whether it has one now.
+    #[inline(always)]
+    pub fn insert<T: Plain>(self, storage: &'static SkStorage<T>, value: &T) -> bool {
+        let initial = ptr::from_ref(value).cast_mut().cast();
+        let create = BPF_SK_STORAGE_GET_F_CREATE.into();
+        // SAFETY: the helper only reads `initial`.
+        !unsafe { bpf_sk_storage_get(raw(storage), self.0, initial, create) }.is_null()
+    }
+
+    #[inline(always)]
+    pub fn remove<T: Plain>(self, storage: &'static SkStorage<T>) {
+        // SAFETY: the helper takes any full socket.
+        unsafe { bpf_sk_storage_delete(raw(storage), self.0) };
+    }
+}
+
+#[inline(always)]
+fn raw<T>(storage: &SkStorage<T>) -> *mut c_void {
+    ptr::from_ref(storage).cast_mut().cast()
+}
