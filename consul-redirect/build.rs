@@ -14,9 +14,13 @@ const TARGET_BY_ENDIAN: [(&str, &str); 2] = [
     ("big", "bpfeb-unknown-none"),
 ];
 const OBJECTS: [&str; 2] = ["socket", "packet"];
+/// What the objects are built from: their sources, their dependencies' versions and their profile.
+const INPUTS: [&str; 3] = ["consul-redirect-ebpf", "Cargo.lock", "Cargo.toml"];
 
 fn main() -> ExitCode {
-    println!("cargo::rerun-if-changed=../consul-redirect-ebpf");
+    for input in INPUTS {
+        println!("cargo::rerun-if-changed=../{input}");
+    }
     match check_tools().and_then(|()| build()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(message) => {
