@@ -18,6 +18,7 @@ mod interfaces;
 mod lifecycle;
 mod malformed;
 mod neighbours;
+mod outcomes;
 mod policy;
 mod reach;
 mod replacement;

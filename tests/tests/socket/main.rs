@@ -8,4 +8,5 @@ mod demo;
 mod frontends;
 mod invariants;
 mod logging;
+mod outcomes;
 mod sockets;
