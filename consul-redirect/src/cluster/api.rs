@@ -2,12 +2,11 @@
 
 use std::{
     env, fmt,
-    net::IpAddr,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Result, anyhow};
 use futures_util::{AsyncBufRead, AsyncReadExt as _};
 use kube::{
     Client, Config,
@@ -21,27 +20,33 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use super::wire::List;
-use crate::rules::{Namespace, ServiceName};
+use crate::model::{
+    reason::{Code, Reason},
+    rules::{Namespace, ServiceName},
+    view::ApiServer,
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A client for the cluster in `kubeconfig`, or for the one that this pod runs in.
-pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
-    Client::try_from(config(kubeconfig).await?)
-        .context("cannot use the credentials for the API server; check the kubeconfig")
+pub(crate) async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
+    let client = Client::try_from(config(kubeconfig).await?);
+    Ok(client.map_err(|error| {
+        let message = format!("cannot use the credentials for the API server: {error}");
+        Reason::set_up(message, "check the kubeconfig")
+    })?)
 }
 
 async fn config(kubeconfig: Option<&Path>) -> Result<Config> {
     let mut config = match kubeconfig.filter(|paths| !paths.as_os_str().is_empty()) {
         Some(paths) => from_files(paths).await.map_err(|error| {
-            anyhow!(
-                "cannot use the kubeconfig {}: {error}; check --kubeconfig",
-                paths.display()
-            )
+            let message = format!("cannot use the kubeconfig {}: {error}", paths.display());
+            Reason::set_up(message, "check --kubeconfig")
         })?,
         None => Config::incluster().map_err(|error| {
-            anyhow!("no in-cluster credentials ({error}); outside a pod, pass --kubeconfig")
+            let message = format!("no in-cluster credentials ({error})");
+            Reason::set_up(message, "outside a pod, pass --kubeconfig")
         })?,
     };
     // The client's own retries would hide an outage for minutes.
@@ -59,45 +64,22 @@ async fn from_files(paths: &Path) -> Result<Config> {
     Ok(Config::from_custom_kubeconfig(merged, &KubeConfigOptions::default()).await?)
 }
 
-/// Where the loader itself dials the API server. Redirecting that would cut it off for good.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct ApiServer {
-    /// `None` if it is dialled by name, which may stand for any address.
-    pub ip: Option<IpAddr>,
-    pub port: u16,
-}
-
 /// How to reach the cluster, and which node this is.
-#[derive(clap::Args, Clone, Debug)]
-#[command(next_help_heading = "Cluster")]
-pub struct Access {
-    /// The Node that this runs on
-    #[arg(long, env = "NODE_NAME", value_parser = node_name)]
+#[derive(Clone, Debug)]
+pub(crate) struct Access {
     pub node_name: String,
-
-    /// [default: the pod's service account]
-    #[arg(long, env = "KUBECONFIG", value_name = "FILE")]
+    /// `None` for the pod's service account.
     pub kubeconfig: Option<PathBuf>,
-
-    /// How long one watch lasts. One that dies silently is noticed 5 s after this
-    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=280))]
+    /// How long one watch lasts, in seconds.
     pub watch_timeout: u32,
 }
 
-fn node_name(text: &str) -> Result<String, &'static str> {
-    let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
-    (!text.is_empty() && text.chars().all(is_allowed))
-        .then(|| text.to_owned())
-        .ok_or("not a node name; use one that `kubectl get nodes` shows")
-}
-
 impl Access {
-    pub async fn connect(&self) -> Result<Client> {
+    pub(crate) async fn connect(&self) -> Result<Client> {
         connect(self.kubeconfig.as_deref()).await
     }
 
-    pub async fn api_server(&self) -> Result<ApiServer> {
+    pub(crate) async fn api_server(&self) -> Result<ApiServer> {
         let url = config(self.kubeconfig.as_deref()).await?.cluster_url;
         Ok(ApiServer {
             ip: url
@@ -116,7 +98,7 @@ impl Access {
 
 /// What one watch is of. Each is narrowed to this node or to one name by the API server.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Subject {
+pub(super) enum Subject {
     Node(String),
     Pods { namespace: Namespace, node: String },
     Service(ServiceName),
@@ -195,8 +177,7 @@ impl Subject {
         Ok(client.request_stream(request).await?)
     }
 
-    /// The failure in words, with the fix if it is the operator's to make.
-    pub(super) fn explain(&self, failure: &Failure) -> String {
+    pub(super) fn explain(&self, failure: &Failure) -> Reason {
         let (resource, role) = match self {
             Self::Node(_) => ("nodes", "a ClusterRole".to_owned()),
             Self::Pods { namespace, .. } => ("pods", format!("a Role in namespace {namespace}")),
@@ -207,18 +188,19 @@ impl Subject {
         };
         let fix = match failure.kind {
             FailureKind::Forbidden => {
-                format!("; RBAC must allow list and watch on {resource}, through {role}")
+                format!("RBAC must allow list and watch on {resource}, through {role}")
             }
-            FailureKind::Unauthorized => "; check the token or client certificate".to_owned(),
-            _ => String::new(),
+            FailureKind::Unauthorized => "check the token or client certificate".to_owned(),
+            _ => "check that this node can reach the API server".to_owned(),
         };
-        format!("cannot watch {self}: {}{fix}", failure.message)
+        let message = format!("cannot watch {self}: {}", failure.message);
+        Reason::new(Code::WatchFailed, message, fix)
     }
 }
 
 /// A label of the API error metric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FailureKind {
+pub(crate) enum FailureKind {
     Unreachable,
     Timeout,
     Unauthorized,
@@ -230,7 +212,7 @@ pub enum FailureKind {
 }
 
 impl FailureKind {
-    pub const NAMES: [&str; 8] = [
+    pub(crate) const NAMES: [&str; 8] = [
         "unreachable",
         "timeout",
         "unauthorized",
@@ -243,7 +225,7 @@ impl FailureKind {
 }
 
 #[derive(Clone, Debug)]
-pub struct Failure {
+pub(super) struct Failure {
     pub kind: FailureKind,
     pub message: String,
 }

@@ -6,26 +6,22 @@ mod wire;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
-use anyhow::{Result, bail};
-pub use api::{Access, ApiServer, FailureKind, connect};
-use serde::{Deserialize, Serialize};
+pub(crate) use api::{Access, FailureKind, connect};
 use tokio::sync::Notify;
 
 use self::{
     api::Subject,
-    watch::{Health, Watch, Watched},
+    watch::{Progress, Shared, Watch, Watched},
 };
-use crate::{
-    model::view::{Node, Pod, Service, View},
+use crate::model::{
+    checkpoint::Freshness,
+    reason::{Code, Reason},
     rules::{Namespace, Rule, ServiceName, Source},
-    system::Uptime,
+    view::{Node, Pod, Service, View},
 };
 
 /// RBAC that was created with the loader's pod may take a moment to reach every API server.
@@ -46,39 +42,7 @@ impl Watched for Service {
     type Status = wire::Unread;
 }
 
-/// How well the view is being kept up.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Freshness {
-    /// The last response on the watch that has been quiet for longest.
-    pub heard: Option<Uptime>,
-    /// A sound watch is never quiet for longer than this.
-    pub patience: Duration,
-    pub errors: Vec<String>,
-    /// Watches that have not had their first list.
-    pub waiting_for: Vec<String>,
-}
-
-impl Freshness {
-    /// Whether a change in the cluster would have been heard of.
-    pub fn is_current(&self) -> bool {
-        self.errors.is_empty() && (self.heard).is_some_and(|heard| heard.elapsed() <= self.patience)
-    }
-}
-
-pub struct Shared {
-    access: Access,
-    changed: Notify,
-    failures: [AtomicU64; FailureKind::NAMES.len()],
-}
-
-impl Shared {
-    fn count(&self, kind: FailureKind) {
-        self.failures[kind as usize].fetch_add(1, Ordering::Relaxed);
-    }
-}
-
-pub struct Cluster {
+pub(crate) struct Cluster {
     shared: Arc<Shared>,
     node: Watch<Node>,
     /// Outlasts a deleted Node object, which the kubelet will register again.
@@ -89,7 +53,7 @@ pub struct Cluster {
 
 impl Cluster {
     /// `last_node` holds the addresses that the Node had under an earlier loader.
-    pub fn new(access: Access, last_node: Option<Node>) -> Self {
+    pub(crate) fn new(access: Access, last_node: Option<Node>) -> Self {
         let subject = Subject::Node(access.node_name.clone());
         let shared = Arc::new(Shared {
             access,
@@ -106,9 +70,8 @@ impl Cluster {
     }
 
     /// Starts the watches that `rules` need, and stops all others.
-    pub fn follow<'a>(&mut self, rules: impl Iterator<Item = &'a Rule> + Clone) {
-        let namespaces: BTreeSet<_> = rules.clone().map(|rule| rule.source.namespace()).collect();
-        let services: BTreeSet<_> = rules.filter_map(service_of).collect();
+    pub(crate) fn follow<'a>(&mut self, rules: impl Iterator<Item = &'a Rule> + Clone) {
+        let (namespaces, services) = needs(rules);
         self.pods
             .retain(|namespace, _| namespaces.contains(namespace));
         self.services.retain(|name, _| services.contains(name));
@@ -125,12 +88,12 @@ impl Cluster {
     }
 
     /// Completes when a view or its freshness may have changed since the last call.
-    pub async fn changed(&self) {
+    pub(crate) async fn changed(&self) {
         self.shared.changed.notified().await;
     }
 
     /// `None` until every watch that `rules` need has listed.
-    pub fn view(&mut self, rules: &[Rule]) -> Option<View> {
+    pub(crate) fn view(&mut self, rules: &[Rule]) -> Option<View> {
         if let Some(node) = listed(&self.node)?.pop() {
             self.last_node.get_or_insert_default().update(&node);
         }
@@ -155,57 +118,53 @@ impl Cluster {
         Some(view)
     }
 
-    /// Fails if the first view will never come without the operator's help.
-    pub fn check_setup(&self) -> Result<()> {
-        for (subject, health) in self.health() {
-            if let Some(failure) = &health.failure
-                && health.only_forbidden
-                && health.failures >= REFUSALS_BEFORE_GIVING_UP
-            {
-                bail!(subject.explain(failure));
-            }
-        }
-        if self.last_node.is_none() && self.node_is_missing() {
-            bail!(
-                "node {} was not found; set --node-name or NODE_NAME to this node's name in `kubectl get nodes`",
-                self.shared.access.node_name
-            );
-        }
-        Ok(())
+    /// The fault with which a first view will never come without the operator's help.
+    pub(crate) fn lasting_fault(&self, rules: &[Rule]) -> Option<Reason> {
+        let forbidden = self.progress(rules).find_map(|(subject, progress)| {
+            let is_lasting =
+                progress.only_forbidden && progress.failures >= REFUSALS_BEFORE_GIVING_UP;
+            Some(subject.explain(&progress.failure.filter(|_| is_lasting)?))
+        });
+        forbidden.or_else(|| self.missing_node().filter(|_| self.last_node.is_none()))
     }
 
-    pub fn freshness(&self) -> Freshness {
-        let watches: Vec<_> = self.health().collect();
-        let mut errors: Vec<_> = (watches.iter())
-            .filter_map(|(subject, health)| Some(subject.explain(health.failure.as_ref()?)))
-            .collect();
-        if self.node_is_missing() {
-            errors.push(format!(
-                "node {} was not found",
-                self.shared.access.node_name
-            ));
-        }
+    /// What is wrong with the watches that `rules` need.
+    pub(crate) fn faults(&self, rules: &[Rule]) -> Vec<Reason> {
+        (self.progress(rules))
+            .filter_map(|(subject, progress)| Some(subject.explain(&progress.failure?)))
+            .chain(self.missing_node())
+            .collect()
+    }
+
+    pub(crate) fn freshness(&self, rules: &[Rule]) -> Freshness {
+        let watches: Vec<_> = self.progress(rules).collect();
         Freshness {
-            heard: watches.iter().filter_map(|(_, health)| health.heard).min(),
+            heard: watches.iter().filter_map(|(_, watch)| watch.heard).min(),
             patience: Duration::from_secs(self.shared.access.watch_timeout.into()) + watch::GRACE,
-            errors,
+            errors: self.faults(rules).iter().map(Reason::to_string).collect(),
             waiting_for: (watches.iter())
-                .filter(|(_, health)| health.heard.is_none())
+                .filter(|(_, watch)| watch.heard.is_none())
                 .map(|(subject, _)| subject.to_string())
                 .collect(),
         }
     }
 
     /// In the order of [`FailureKind::NAMES`].
-    pub fn failures(&self) -> [u64; FailureKind::NAMES.len()] {
+    pub(crate) fn failures(&self) -> [u64; FailureKind::NAMES.len()] {
         self.shared
             .failures
             .each_ref()
             .map(|count| count.load(Ordering::Relaxed))
     }
 
-    fn node_is_missing(&self) -> bool {
-        listed(&self.node).is_some_and(|nodes| nodes.is_empty())
+    fn missing_node(&self) -> Option<Reason> {
+        listed(&self.node)?.is_empty().then(|| {
+            Reason::new(
+                Code::WatchFailed,
+                format!("node {} was not found", self.shared.access.node_name),
+                "set --node-name or NODE_NAME to this node's name in `kubectl get nodes`",
+            )
+        })
     }
 
     fn pods_subject(&self, namespace: &Namespace) -> Subject {
@@ -215,17 +174,30 @@ impl Cluster {
         }
     }
 
-    fn health(&self) -> impl Iterator<Item = (Subject, Health)> {
+    fn progress(&self, rules: &[Rule]) -> impl Iterator<Item = (Subject, Progress)> {
+        let (namespaces, services) = needs(rules.iter());
         let node = (
             Subject::Node(self.shared.access.node_name.clone()),
-            self.node.cache().health.clone(),
+            self.node.cache().progress.clone(),
         );
-        let pods = (self.pods.iter())
-            .map(|(namespace, watch)| (self.pods_subject(namespace), watch.cache().health.clone()));
-        let services = (self.services.iter())
-            .map(|(name, watch)| (Subject::Service(name.clone()), watch.cache().health.clone()));
+        let pods = namespaces.into_iter().filter_map(|namespace| {
+            let progress = self.pods.get(namespace)?.cache().progress.clone();
+            Some((self.pods_subject(namespace), progress))
+        });
+        let services = services.into_iter().filter_map(|name| {
+            let progress = self.services.get(name)?.cache().progress.clone();
+            Some((Subject::Service(name.clone()), progress))
+        });
         [node].into_iter().chain(pods).chain(services)
     }
+}
+
+/// The namespaces whose pods `rules` need, and the Services.
+fn needs<'a>(
+    rules: impl Iterator<Item = &'a Rule> + Clone,
+) -> (BTreeSet<&'a Namespace>, BTreeSet<&'a ServiceName>) {
+    let namespaces = rules.clone().map(|rule| rule.source.namespace());
+    (namespaces.collect(), rules.filter_map(service_of).collect())
 }
 
 fn service_of(rule: &Rule) -> Option<&ServiceName> {
@@ -238,7 +210,7 @@ fn service_of(rule: &Rule) -> Option<&ServiceName> {
 fn listed<T: Watched>(watch: &Watch<T>) -> Option<Vec<Arc<T>>> {
     let cache = watch.cache();
     cache
-        .health
+        .progress
         .heard
         .map(|_| cache.objects.values().cloned().collect())
 }

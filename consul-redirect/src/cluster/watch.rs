@@ -5,7 +5,10 @@
 use std::{
     collections::BTreeMap,
     pin::pin,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
@@ -13,27 +16,35 @@ use futures_util::{AsyncBufRead, AsyncBufReadExt as _, StreamExt as _};
 use kube::{Client, core::WatchEvent};
 use serde::de::DeserializeOwned;
 use tokio::{
+    sync::Notify,
     task::JoinHandle,
     time::{Instant, sleep, timeout_at},
 };
 use tracing::{info, warn};
 
 use super::{
-    Shared,
-    api::{Failure, FailureKind, Subject},
-    wire::Object,
+    api::{Access, Failure, FailureKind, Subject},
+    wire::Resource,
 };
-use crate::system::Uptime;
+use crate::{model::checkpoint::Uptime, system};
 
 const FIRST_DELAY: Duration = Duration::from_millis(200);
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
 /// How long after its timeout a watch is taken for dead.
-pub const GRACE: Duration = Duration::from_secs(5);
+pub(super) const GRACE: Duration = Duration::from_secs(5);
 /// After this many failures in a row the version may be from before a restore of etcd.
 const FAILURES_BEFORE_RELIST: u32 = 3;
 
+/// What all watches of one cluster have in common.
+pub(super) struct Shared {
+    pub access: Access,
+    pub changed: Notify,
+    /// By [`FailureKind`].
+    pub failures: [AtomicU64; FailureKind::NAMES.len()],
+}
+
 #[derive(Clone, Debug, Default)]
-pub struct Health {
+pub(super) struct Progress {
     /// The last successful response. `None` until the first list.
     pub heard: Option<Uptime>,
     pub failure: Option<Failure>,
@@ -44,13 +55,13 @@ pub struct Health {
     pub only_forbidden: bool,
 }
 
-pub struct Cache<T> {
+pub(super) struct Cache<T> {
     pub objects: BTreeMap<String, Arc<T>>,
-    pub health: Health,
+    pub progress: Progress,
 }
 
 /// Stops when it is dropped.
-pub struct Watch<T> {
+pub(super) struct Watch<T> {
     cache: Arc<Mutex<Cache<T>>>,
     task: JoinHandle<()>,
 }
@@ -66,18 +77,18 @@ fn lock<T>(cache: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// An object that can be watched, and the two parts of its JSON.
-pub trait Watched: From<Wire<Self>> + PartialEq + Send + Sync + 'static {
+pub(super) trait Watched: From<Wire<Self>> + PartialEq + Send + Sync + 'static {
     type Spec: DeserializeOwned + Default + Send;
     type Status: DeserializeOwned + Default + Send;
 }
 
-type Wire<T> = Object<<T as Watched>::Spec, <T as Watched>::Status>;
+type Wire<T> = Resource<<T as Watched>::Spec, <T as Watched>::Status>;
 
 impl<T: Watched> Watch<T> {
-    pub fn start(subject: Subject, shared: Arc<Shared>) -> Self {
+    pub(super) fn start(subject: Subject, shared: Arc<Shared>) -> Self {
         let cache = Arc::new(Mutex::new(Cache {
             objects: BTreeMap::new(),
-            health: Health::default(),
+            progress: Progress::default(),
         }));
         let watcher = Watcher {
             subject,
@@ -91,7 +102,7 @@ impl<T: Watched> Watch<T> {
         }
     }
 
-    pub fn cache(&self) -> MutexGuard<'_, Cache<T>> {
+    pub(super) fn cache(&self) -> MutexGuard<'_, Cache<T>> {
         lock(&self.cache)
     }
 }
@@ -157,7 +168,7 @@ impl<T: Watched> Watcher<T> {
         if let Some(objects) = listed.filter(|_| !is_forbidden) {
             self.version = Some(version);
             self.update(|cache| *cache = objects);
-            crate::system::release_free_memory();
+            system::release_free_memory();
         }
         timeout_at(opened + patience, self.read(events?))
             .await
@@ -215,54 +226,47 @@ impl<T: Watched> Watcher<T> {
     fn update(&self, change: impl FnOnce(&mut BTreeMap<String, Arc<T>>)) {
         let mut cache = lock(&self.cache);
         change(&mut cache.objects);
-        cache.health.heard = Some(Uptime::now());
+        cache.progress.heard = Some(system::uptime());
         self.shared.changed.notify_one();
     }
 
     fn succeed(&self) {
-        let health = &mut lock(&self.cache).health;
-        if health
+        let progress = &mut lock(&self.cache).progress;
+        if progress
             .failure
             .as_ref()
             .is_some_and(|failure| failure.kind != FailureKind::Gone)
         {
             info!("watching {} again", self.subject);
         }
-        *health = Health {
-            heard: Some(Uptime::now()),
-            ..Health::default()
+        *progress = Progress {
+            heard: Some(system::uptime()),
+            ..Progress::default()
         };
         self.shared.changed.notify_one();
     }
 
     /// Returns how many failures there have been in a row.
     fn record(&mut self, failure: Failure) -> u32 {
-        self.shared.count(failure.kind);
-        let health = &mut lock(&self.cache).health;
-        health.only_forbidden = failure.kind == FailureKind::Forbidden
-            && (health.failures == 0 || health.only_forbidden);
-        health.failures = health.failures.saturating_add(1);
-        if health.failures >= FAILURES_BEFORE_RELIST
+        self.shared.failures[failure.kind as usize].fetch_add(1, Ordering::Relaxed);
+        let progress = &mut lock(&self.cache).progress;
+        progress.only_forbidden = failure.kind == FailureKind::Forbidden
+            && (progress.failures == 0 || progress.only_forbidden);
+        progress.failures = progress.failures.saturating_add(1);
+        if progress.failures >= FAILURES_BEFORE_RELIST
             || matches!(failure.kind, FailureKind::Gone | FailureKind::Malformed)
         {
             self.version = None;
         }
-        // Missing RBAC at start-up ends the loader, with this same message.
-        let is_fatal = health.only_forbidden && health.heard.is_none();
-        if !is_fatal
-            && health
-                .failure
-                .as_ref()
-                .is_none_or(|last| last.kind != failure.kind)
-        {
+        if (progress.failure.as_ref()).is_none_or(|last| last.kind != failure.kind) {
             warn!(
-                "{}; keeping the last view and retrying",
+                "{} (keeping the last view, and retrying)",
                 self.subject.explain(&failure)
             );
         }
-        health.failure = Some(failure);
+        progress.failure = Some(failure);
         self.shared.changed.notify_one();
-        health.failures
+        progress.failures
     }
 }
 

@@ -9,8 +9,8 @@ use k8s_openapi::apimachinery::pkg::{apis::meta::v1::Time, util::intstr::IntOrSt
 use serde::Deserialize;
 
 use crate::{
+    model::rules::{Labels, Protocol, TargetPort},
     model::view as objects,
-    rules::{Labels, Protocol, TargetPort},
 };
 
 /// Declares structs in which every field may be missing.
@@ -23,7 +23,7 @@ macro_rules! sparse {
 }
 
 #[derive(Deserialize)]
-pub struct Object<Spec, Status> {
+pub(crate) struct Resource<Spec, Status> {
     #[serde(default)]
     pub metadata: Metadata,
     #[serde(default)]
@@ -33,7 +33,7 @@ pub struct Object<Spec, Status> {
 }
 
 sparse! {
-    pub struct Metadata {
+    pub(crate) struct Metadata {
         pub name: String,
         pub resource_version: String,
         /// Set on a list that is only a first page.
@@ -48,12 +48,12 @@ sparse! {
         #[serde(rename = "kubernetes.io/config.mirror")]
         mirror_of: Option<String>,
     }
-    pub struct Unread {}
+    pub(crate) struct Unread {}
 
-    pub struct NodeStatus { addresses: Vec<NodeAddress> }
+    pub(crate) struct NodeStatus { addresses: Vec<NodeAddress> }
     struct NodeAddress { r#type: String, address: String }
 
-    pub struct PodSpec {
+    pub(crate) struct PodSpec {
         host_network: bool,
         containers: Vec<Container>,
         init_containers: Vec<Container>,
@@ -67,7 +67,7 @@ sparse! {
         #[serde(rename = "hostIP")]
         host_ip: String,
     }
-    pub struct PodStatus {
+    pub(crate) struct PodStatus {
         phase: String,
         #[serde(rename = "podIP")]
         pod_ip: String,
@@ -83,7 +83,7 @@ sparse! {
     struct ContainerState { running: Option<Run>, terminated: Option<Run> }
     struct Run { started_at: Option<Time>, finished_at: Option<Time> }
 
-    pub struct ServiceSpec {
+    pub(crate) struct ServiceSpec {
         selector: Labels,
         #[serde(rename = "clusterIP")]
         cluster_ip: String,
@@ -100,14 +100,14 @@ sparse! {
     }
 }
 
-pub type Node = Object<Unread, NodeStatus>;
-pub type Pod = Object<PodSpec, PodStatus>;
-pub type Service = Object<ServiceSpec, Unread>;
+pub(super) type Node = Resource<Unread, NodeStatus>;
+pub(super) type Pod = Resource<PodSpec, PodStatus>;
+pub(super) type Service = Resource<ServiceSpec, Unread>;
 
 /// Neither field is optional: a reply that is not a list must not pass for an empty one.
 #[derive(Deserialize)]
 #[serde(bound = "T: Deserialize<'de>")]
-pub struct List<T> {
+pub(super) struct List<T> {
     pub metadata: Metadata,
     #[serde(deserialize_with = "Option::deserialize")]
     pub items: Option<Vec<T>>,

@@ -2,12 +2,57 @@
 
 use tracing::{info, warn};
 
-use crate::model::{
-    checkpoint::Checkpoint,
-    plan::{Decision, Entry, Plan},
+use crate::{
+    health,
+    model::{
+        checkpoint::Checkpoint,
+        plan::{Decision, Entry, Plan},
+        reason::{Code, Reason},
+        status::NodeStatus,
+    },
 };
 
-pub fn log_plan(old: Option<&Plan>, new: &Plan) {
+/// Logs each finding when it appears, and the moment at which the loader turns ready.
+#[derive(Default)]
+pub(super) struct FindingLog {
+    standing: Vec<Reason>,
+    was_ready: bool,
+}
+
+impl FindingLog {
+    pub(super) fn update(&mut self, status: &NodeStatus) {
+        let findings = health::assess(status);
+        let is_ready = health::is_ready(&findings);
+        let last = std::mem::take(&mut self.standing);
+        for finding in findings {
+            let is_told_here = match finding.reason.code {
+                // These are part of every start, or are told by the watch itself.
+                Code::NoView | Code::NotAttached | Code::WatchFailed => false,
+                Code::Unsupported => true,
+                // A frontend's are told by `log_plan`.
+                _ => finding.frontend.is_none(),
+            };
+            let reason = finding.reason;
+            if is_told_here && !self.standing.contains(&reason) {
+                match reason.code {
+                    _ if last.contains(&reason) => {}
+                    Code::ConfigInvalid => {
+                        warn!(code = %reason.code, "keeping the old rules: {reason}")
+                    }
+                    _ => warn!(code = %reason.code, "{reason}"),
+                }
+                self.standing.push(reason);
+            }
+        }
+        if is_ready && !self.was_ready {
+            let Checkpoint { version, node, .. } = &*status.checkpoint;
+            info!("consul-redirect {version} is ready on node {node}");
+        }
+        self.was_ready = is_ready;
+    }
+}
+
+pub(super) fn log_plan(old: Option<&Plan>, new: &Plan) {
     for entry in &new.entries {
         let before = old.and_then(|old| old.get(&entry.frontend));
         if before.is_none_or(|before| !is_alike(before, entry)) {
@@ -20,20 +65,6 @@ pub fn log_plan(old: Option<&Plan>, new: &Plan) {
         .filter(|entry| new.get(&entry.frontend).is_none())
     {
         info!(rule = %entry.rule, "{} released: no rule claims it now", entry.frontend);
-    }
-}
-
-pub fn log_warnings(old: &Checkpoint, new: &Checkpoint) {
-    let all = |checkpoint: &Checkpoint| {
-        checkpoint
-            .warnings()
-            .into_iter()
-            .chain(checkpoint.packet_path_fault())
-            .collect::<Vec<_>>()
-    };
-    let known = all(old);
-    for warning in all(new).iter().filter(|warning| !known.contains(warning)) {
-        warn!(code = %warning.code, "{}", warning.message);
     }
 }
 
@@ -70,10 +101,10 @@ fn log_entry(
             None => info!(%rule, "{frontend} {is} redirected to {backend}, the best match"),
         },
         Decision::Refuse(reason) => {
-            warn!(%rule, code = %reason.code, "{frontend} {is} refused: {}", reason.message)
+            warn!(%rule, code = %reason.code, "{frontend} {is} refused: {reason}")
         }
         Decision::Leave(reason) => {
-            info!(%rule, code = %reason.code, "{frontend} is left alone: {}", reason.message)
+            info!(%rule, code = %reason.code, "{frontend} is left alone: {reason}")
         }
     }
 }

@@ -13,20 +13,24 @@ use super::Snapshot;
 use crate::{
     cluster::FailureKind,
     datapath::{CounterMap, Repairs},
+    health,
+    model::reason::Code,
+    system,
 };
 
-pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 type Labels = Vec<(&'static str, String)>;
 
-pub fn render(snapshot: &Snapshot, counters: &CounterMap) -> Result<String, fmt::Error> {
+pub(super) fn render(snapshot: &Snapshot, counters: &CounterMap) -> Result<String, fmt::Error> {
     let Snapshot {
-        checkpoint,
+        status,
         api_failures,
         repairs,
         apply_errors,
-        waiting_for,
     } = snapshot;
+    let (checkpoint, findings) = (&status.checkpoint, health::assess(status));
+    let count = |code| findings.iter().filter(|it| it.reason.code == code).count();
     let mut metrics = Metrics(Registry::with_prefix("consul_redirect"));
     let claimed = || {
         checkpoint
@@ -53,7 +57,7 @@ pub fn render(snapshot: &Snapshot, counters: &CounterMap) -> Result<String, fmt:
     };
 
     let calls = frontends().flat_map(|(entry, labels)| {
-        let counts = counters.of(&entry.frontend.endpoint()).0;
+        let counts = counters.of(entry.frontend).0;
         Outcome::ALL
             .into_iter()
             .zip(counts)
@@ -94,35 +98,32 @@ pub fn render(snapshot: &Snapshot, counters: &CounterMap) -> Result<String, fmt:
     metrics.counters(
         "log_lines_dropped",
         "Lines of the log that stderr did not take",
-        [(Labels::new(), crate::logging::dropped_lines())],
+        [(Labels::new(), super::log::dropped_lines())],
     );
 
     let age = checkpoint
         .view
-        .heard
-        .map(|heard| (Labels::new(), heard.elapsed().as_secs_f64()));
+        .age(system::uptime())
+        .map(|age| (Labels::new(), age.as_secs_f64()));
     metrics.gauges(
         "view_age_seconds",
         "Time since the API server last answered the quietest watch",
         age,
     );
-    let unsupported = checkpoint.packet_path_fault().map_or(0, |_| {
-        claimed().filter(|entry| entry.needs_packet_path()).count()
-    });
     metrics.gauge(
         "unsupported_frontends",
         "Frontends that need the packet path beside a CNI that bypasses it",
-        unsupported as f64,
+        count(Code::Unsupported) as f64,
     );
     metrics.gauge(
         "config_valid",
-        "Whether the config file as it now is could be read",
-        checkpoint.config_error.is_none().into(),
+        "Whether the config file as it now is can be read and followed",
+        (count(Code::ConfigInvalid) == 0).into(),
     );
     metrics.gauge(
         "ready",
-        "Whether the loader is attached and has applied its first view",
-        waiting_for.is_empty().into(),
+        "Whether the loader has had its first view, and the kernel does as the rules say",
+        health::is_ready(&findings).into(),
     );
     metrics.gauges(
         "build_info",

@@ -1,11 +1,14 @@
 //! `run`: one loop that waits for any change, and then reconciles the whole state.
 
 mod changes;
-mod config;
+mod http;
 mod loader;
+pub(crate) mod log;
 mod metrics;
+mod phase;
+mod reload;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Result, anyhow};
 use tokio::{
@@ -17,94 +20,67 @@ use tokio::{
 };
 use tracing::info;
 
-use self::{config::ConfigFile, loader::Loader};
+use self::{changes::FindingLog, http::Reply, loader::Loader, reload::Reloader};
 use crate::{
     cluster::{Access, FailureKind},
+    config::RuleSource,
     datapath::{self, CounterMap, Datapath, Repairs},
-    http::{self, Reply},
-    logging::LogOptions,
-    model::checkpoint::Checkpoint,
+    health::{self, Severity},
+    model::status::NodeStatus,
     node::Sandboxes,
-    rules::RuleFlags,
+    system,
 };
 
 const AUDIT_PERIOD: Duration = Duration::from_secs(2);
-const CONFIG_PERIOD: Duration = Duration::from_secs(1);
-/// How long a changed config file must stay the same before it is used.
-const CONFIG_SETTLING: Duration = Duration::from_millis(200);
 
-#[derive(clap::Args, Debug)]
-pub struct RunFlags {
-    /// Serves /healthz, /readyz and /metrics
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9851")]
-    listen: SocketAddr,
-
-    #[command(flatten)]
-    pub log: LogOptions,
-
-    #[command(flatten)]
+pub(crate) struct Options {
+    pub listen: SocketAddr,
     pub access: Access,
-
-    #[command(flatten)]
-    pub rules: RuleFlags,
-
-    #[command(flatten)]
-    pub node: datapath::Options,
+    pub rules: RuleSource,
+    pub datapath: datapath::Options,
+    /// Where the container runtime records its sandboxes.
+    pub cni_results: PathBuf,
 }
 
 /// What the HTTP server knows of the loader.
 struct Snapshot {
-    checkpoint: Arc<Checkpoint>,
+    status: NodeStatus,
     api_failures: [u64; FailureKind::NAMES.len()],
     repairs: Repairs,
     apply_errors: u64,
-    /// Empty once the loader is ready.
-    waiting_for: Vec<String>,
 }
 
-pub async fn run(flags: RunFlags) -> Result<()> {
+pub(crate) async fn run(options: Options) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let (rules, mut config) = ConfigFile::open(&flags.rules)?;
-    crate::system::check_privileges()?;
-    let api_server = flags.access.api_server().await?;
-    flags.access.connect().await?;
-    let (datapath, stored) = Datapath::open(&flags.node)?;
-    let listener = (TcpListener::bind(flags.listen).await).map_err(|error| {
+    let (rules, mut reloader) = Reloader::open(options.rules)?;
+    system::check_privileges()?;
+    let access = options.access;
+    let api_server = access.api_server().await?;
+    access.connect().await?;
+    let (datapath, stored) = Datapath::open(&options.datapath)?;
+    let listener = (TcpListener::bind(options.listen).await).map_err(|error| {
         anyhow!(
             "cannot listen on {}: {error}; give --listen a free address of this node",
-            flags.listen
+            options.listen
         )
     })?;
 
-    let sandboxes = Sandboxes::new(&flags.node.cni_results)?;
+    let sandboxes = Sandboxes::new(&options.cni_results)?;
     let counters = datapath.counter_map()?;
-    let mut loader = Loader::new(
-        &flags.access,
-        api_server,
-        datapath,
-        stored,
-        sandboxes,
-        rules,
-    );
+    let mut loader = Loader::new(&access, api_server, datapath, stored, sandboxes, rules);
+    loader.replan()?;
     let (snapshots, snapshot) = watch::channel(loader.snapshot());
     tokio::spawn(http::serve(listener, move |path| {
         route(path, &snapshot.borrow(), &counters)
     }));
 
-    let (mut audits, mut polls) = (every(AUDIT_PERIOD), every(CONFIG_PERIOD));
-    let mut was_ready = false;
-    loader.replan()?;
+    let mut audits = every(AUDIT_PERIOD);
+    let mut log = FindingLog::default();
     loop {
         loader.commit();
         let snapshot = loader.snapshot();
-        if snapshot.waiting_for.is_empty() && !std::mem::replace(&mut was_ready, true) {
-            info!(
-                "consul-redirect {} is ready on node {}",
-                crate::VERSION,
-                flags.access.node_name
-            );
-        }
+        log.update(&snapshot.status);
         snapshots.send_replace(snapshot);
 
         select! {
@@ -112,13 +88,10 @@ pub async fn run(flags: RunFlags) -> Result<()> {
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
             _ = audits.tick() => loader.audit()?,
-            rules = next_config(config.as_mut(), &mut polls) => {
-                loader.reload(rules);
-                loader.replan()?;
-            }
+            rules = Reloader::next(reloader.as_mut()) => loader.reload(rules)?,
             () = loader.cluster.changed() => loader.replan()?,
             () = loader.sandboxes.changed() => loader.replan()?,
-            () = loader.datapath.needs_apply() => loader.mark_dirty(),
+            () = loader.datapath.needs_apply() => {}
         }
     }
     loader.look_for_listeners();
@@ -133,38 +106,25 @@ fn every(period: Duration) -> Interval {
     interval
 }
 
-async fn next_config(
-    config: Option<&mut ConfigFile>,
-    polls: &mut Interval,
-) -> Result<Vec<crate::rules::Rule>, String> {
-    let Some(config) = config else {
-        return std::future::pending().await;
-    };
-    loop {
-        polls.tick().await;
-        if let Some(rules) = config.poll() {
-            return rules;
-        }
-        if config.is_changing() {
-            polls.reset_after(CONFIG_SETTLING);
-        }
-    }
-}
-
 /// The server shares the loop's thread, so `/healthz` also shows that the loop is not stuck.
 fn route(path: &str, snapshot: &Snapshot, counters: &CounterMap) -> Option<Reply> {
     Some(match path {
         "/healthz" => Reply::ok("ok\n"),
-        "/readyz" if snapshot.waiting_for.is_empty() => Reply::ok("ok\n"),
-        "/readyz" => Reply::unavailable(
-            snapshot
-                .waiting_for
-                .iter()
-                .map(|what| format!("waiting for {what}\n"))
-                .collect::<String>(),
-        ),
+        "/readyz" => readiness(&snapshot.status),
         "/metrics" => Reply::ok(metrics::render(snapshot, counters).ok()?)
             .with_content_type(metrics::CONTENT_TYPE),
         _ => return None,
     })
+}
+
+fn readiness(status: &NodeStatus) -> Reply {
+    let findings = health::assess(status);
+    if health::is_ready(&findings) {
+        return Reply::ok("ok\n");
+    }
+    let faults =
+        (findings.iter()).filter(|it| it.frontend.is_none() && it.severity() >= Severity::Failure);
+    Reply::unavailable(String::from_iter(
+        faults.map(|it| format!("{}\n", it.reason)),
+    ))
 }

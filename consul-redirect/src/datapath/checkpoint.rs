@@ -11,10 +11,10 @@ use crate::model::checkpoint::{Checkpoint, Stored};
 
 const HEAD: [u32; 2] = [0, 0];
 
-pub struct CheckpointMap(pub HashMap<MapData, [u32; 2], [u8; CHECKPOINT_PIECE]>);
+pub(super) struct CheckpointMap(pub HashMap<MapData, [u32; 2], [u8; CHECKPOINT_PIECE]>);
 
 impl CheckpointMap {
-    pub fn read(&self) -> Stored {
+    pub(super) fn read(&self) -> Stored {
         match self.document() {
             Some(document) => Stored::parse(&document),
             None if self.head().is_some() => Stored::Unreadable("a piece is missing".into()),
@@ -23,7 +23,7 @@ impl CheckpointMap {
     }
 
     /// `None` if there is no whole document.
-    pub fn document(&self) -> Option<Vec<u8>> {
+    pub(super) fn document(&self) -> Option<Vec<u8>> {
         // A writer may retire the generation while its pieces are being read.
         (0..10).find_map(|_| {
             let (generation, length) = self.head()?;
@@ -37,7 +37,7 @@ impl CheckpointMap {
     }
 
     /// On failure no document is left, as an outdated one would be trusted by the next loader.
-    pub fn write(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+    pub(super) fn write(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let generation = self
             .head()
             .and_then(|(last, _)| last.checked_add(1))

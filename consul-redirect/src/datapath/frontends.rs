@@ -12,11 +12,15 @@ use consul_redirect_ebpf::{BackendValue, Counters, Endpoint, Flags, FrontendValu
 use ipnet::IpNet;
 use rustix::time::ClockId;
 
-use super::{Repairs, mirror::Mirror, object::Object, packet::PacketPath, sys};
+use super::packet::{Loaded, PodHooks};
 use crate::{
-    model::{plan::Entry, sandbox::Veth},
+    bpf::{object::Object, repairs::Repairs, synced::SyncedMap, sys},
+    model::{
+        plan::{Entry, Frontend, Paths},
+        rules::Protocol,
+        sandbox::Veth,
+    },
     node::devices::Devices,
-    rules::Datapath,
     system::read_clock,
 };
 
@@ -25,17 +29,14 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What the kernel is to do with calls to one frontend.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Redirect {
+pub(crate) struct Redirect {
     pub frontend: Endpoint,
     /// `None` refuses them.
     pub backend: Option<Endpoint>,
     /// The interface without which they are refused.
     pub veth: Option<Veth>,
     pub observe: bool,
-    /// Whether the packet path serves the frontend.
-    pub packets: bool,
-    /// Whether pods' sockets are left to the packet path.
-    pub node_sockets_only: bool,
+    pub paths: Paths,
     /// Whether it stands aside when it has no agent and no loader.
     pub yields: bool,
     pub allow_from: Vec<IpNet>,
@@ -43,28 +44,35 @@ pub struct Redirect {
 
 impl Redirect {
     /// `None` if the frontend is left alone.
-    pub fn of(entry: &Entry) -> Option<Self> {
-        let (frontend, backend) = (entry.frontend.endpoint(), entry.backend());
-        entry.is_claimed().then(|| Self {
+    pub(crate) fn of(entry: &Entry) -> Option<Self> {
+        let (frontend, backend) = (endpoint(entry.frontend), entry.backend());
+        entry.paths().map(|paths| Self {
             frontend,
             backend: backend.map(|it| Endpoint::from_socket(it.address, frontend.protocol)),
             veth: backend.and_then(|backend| backend.veth.clone()),
             observe: entry.observe,
-            packets: entry.needs_packet_path(),
-            node_sockets_only: entry.datapath == Datapath::Packet,
+            paths,
             yields: entry.yields,
             allow_from: entry.allow_from.clone(),
         })
     }
 }
 
-pub fn is_beating(heartbeat: Heartbeat) -> bool {
+pub(super) fn endpoint(frontend: Frontend) -> Endpoint {
+    let protocol = match frontend.protocol {
+        Protocol::Tcp => consul_redirect_ebpf::Protocol::TCP,
+        Protocol::Udp => consul_redirect_ebpf::Protocol::UDP,
+    };
+    Endpoint::from_socket(frontend.address, protocol)
+}
+
+pub(super) fn is_beating(heartbeat: Heartbeat) -> bool {
     read_clock(ClockId::Monotonic) <= Duration::from_nanos(heartbeat.deadline)
 }
 
-pub struct Frontends {
-    values: Mirror<HashMap<MapData, Endpoint, FrontendValue>>,
-    counters: Mirror<PerCpuHashMap<MapData, Endpoint, Counters>>,
+pub(super) struct Frontends {
+    values: SyncedMap<HashMap<MapData, Endpoint, FrontendValue>>,
+    counters: SyncedMap<PerCpuHashMap<MapData, Endpoint, Counters>>,
     /// Only the kernel deletes from it: a former agent's connections go on while its veth is there.
     guards: DevMapHash<MapData>,
     heartbeat: Array<MapData, Heartbeat>,
@@ -73,10 +81,10 @@ pub struct Frontends {
 }
 
 impl Frontends {
-    pub fn new(object: &Object, installation: u32) -> Result<Self> {
+    pub(super) fn new(object: &Object, installation: u32) -> Result<Self> {
         Ok(Self {
-            values: Mirror::new("frontends", object.map("frontends")?)?,
-            counters: Mirror::new("counters", object.map("counters")?)?,
+            values: SyncedMap::new("frontends", object.map("frontends")?)?,
+            counters: SyncedMap::new("counters", object.map("counters")?)?,
             guards: object.map("guards")?,
             heartbeat: object.map("heartbeat")?,
             installation,
@@ -85,7 +93,7 @@ impl Frontends {
     }
 
     /// Tells the programs whose they are and, if `is_following`, that a new agent would be served.
-    pub fn beat(&mut self, is_following: bool) -> Result<()> {
+    pub(super) fn beat(&mut self, is_following: bool) -> Result<()> {
         let deadline = if is_following {
             (read_clock(ClockId::Monotonic) + PATIENCE).as_nanos() as u64
         } else {
@@ -99,38 +107,39 @@ impl Frontends {
         (self.heartbeat.set(0, heartbeat, 0)).context("cannot write to map heartbeat")
     }
 
-    pub fn audit(&mut self, repairs: &mut Repairs) -> Result<()> {
+    pub(super) fn audit(&mut self, repairs: &mut Repairs) -> Result<()> {
         self.values.audit(repairs)?;
         self.counters.audit(repairs)
     }
 
-    pub fn write(
+    pub(super) fn write(
         &mut self,
         redirects: &[Redirect],
         devices: &Devices,
-        packet: Option<&PacketPath>,
+        packet: Option<&Loaded>,
     ) -> Result<()> {
-        let mut targets = BTreeMap::new();
+        let pod_hooks = packet.map_or(PodHooks::Pending, Loaded::pod_hooks);
+        let mut values = BTreeMap::new();
         for redirect in redirects {
-            let mut target = self.target(redirect, packet);
+            let mut value = self.value(redirect, packet, pod_hooks);
             if let Some(Veth { index, name }) = &redirect.veth {
                 // The index may be another device's by now. None has the index 0.
                 let is_there = devices.get(index).is_some_and(|it| it.name == *name);
-                target.backend.veth = if is_there { *index } else { 0 };
+                value.backend.veth = if is_there { *index } else { 0 };
             }
-            target.backend.guarded = redirect.veth.is_some().into();
-            targets.insert(redirect.frontend, target);
+            value.backend.guarded = redirect.veth.is_some().into();
+            values.insert(redirect.frontend, value);
         }
-        let backends = targets.values().map(|target| target.backend);
+        let backends = values.values().map(|value| value.backend);
         let guarded = backends.filter(|backend| backend.guarded != 0 && backend.veth != 0);
         for index in guarded.map(|backend| backend.veth).collect::<BTreeSet<_>>() {
             self.guard(index)?;
         }
         // Pruning first makes room, and the plan never wants a pruned frontend back.
-        self.values.prune(&targets)?;
-        self.counters.prune(&targets)?;
-        (self.counters).write(&targets.keys().map(|&frontend| (frontend, ())).collect())?;
-        self.values.write(&targets)
+        self.values.prune(&values)?;
+        self.counters.prune(&values)?;
+        (self.counters).write(&values.keys().map(|&frontend| (frontend, ())).collect())?;
+        self.values.write(&values)
     }
 
     fn guard(&mut self, index: u32) -> Result<()> {
@@ -148,13 +157,18 @@ impl Frontends {
         }
     }
 
-    fn target(&self, redirect: &Redirect, packet: Option<&PacketPath>) -> FrontendValue {
+    fn value(
+        &self,
+        redirect: &Redirect,
+        packet: Option<&Loaded>,
+        pod_hooks: PodHooks,
+    ) -> FrontendValue {
         let mut backend = BackendValue {
             endpoint: redirect.backend.unwrap_or_default(),
             ..BackendValue::default()
         };
         let current = self.values.get(&redirect.frontend);
-        if redirect.packets {
+        if redirect.paths.has_packets() {
             // If the packet path failed to load, an earlier loader's programs still need the way.
             backend = current
                 .map(|now| now.backend)
@@ -162,16 +176,22 @@ impl Frontends {
                 .unwrap_or(backend);
             packet.inspect(|packet| packet.locate(&mut backend));
         }
-        // The socket path lets go of pods only once their interfaces are hooked.
-        let pods_are_hooked = packet.is_some_and(PacketPath::is_settled)
-            || current.is_some_and(|now| now.flags.contains(Flags::NODE_SOCKETS_ONLY));
+        // The socket path lets go of pods only once all their interfaces are hooked. It does not take
+        // them back for each new pod, whose hooks are there before its first container starts.
+        let pods_are_hooked = match pod_hooks {
+            PodHooks::Attached => true,
+            PodHooks::Pending => {
+                current.is_some_and(|now| now.flags.contains(Flags::NODE_SOCKETS_ONLY))
+            }
+            PodHooks::Failed => false,
+        };
         let flags = Flags::CHILD_HOOKS
             .with(Flags::OBSERVE, redirect.observe)
-            .with(Flags::PACKETS, redirect.packets)
+            .with(Flags::PACKETS, redirect.paths.has_packets())
             .with(Flags::YIELDS, redirect.yields)
             .with(
                 Flags::NODE_SOCKETS_ONLY,
-                redirect.node_sockets_only && pods_are_hooked,
+                redirect.paths == Paths::PacketForPods && pods_are_hooked,
             );
         FrontendValue {
             backend,

@@ -1,42 +1,37 @@
 //! Reads what is in the kernel through the pins, with or without a loader.
 
-use std::{os::fd::AsFd as _, path::Path};
+use std::{path::Path, sync::Arc};
 
-use anyhow::Result;
-use aya::maps::{Array, DevMapHash, HashMap, Map, MapData, MapError, PerCpuHashMap};
-use consul_redirect_ebpf::{Counters, Endpoint, Flags, FrontendValue, Heartbeat};
+use anyhow::{Result, bail};
+use aya::maps::{Array, DevMapHash, HashMap, MapData, PerCpuHashMap};
+use consul_redirect_ebpf::{Counters, Endpoint, Flags, FrontendValue, Heartbeat, Interface};
 
 use super::{
-    Redirect,
+    Prober, Redirect,
     checkpoint::CheckpointMap,
-    frontends::is_beating,
-    hooks::cgroup,
-    object::typed,
-    pins::{Pinned, Pins},
+    frontends::{endpoint, is_beating},
+    hooks::{cgroup, tc},
 };
-use crate::{model::checkpoint::Stored, node::CgroupRef};
+use crate::{
+    bpf::{object::pinned, pins::Pins},
+    model::{
+        checkpoint::{CgroupRef, Checkpoint, InterfaceStatus, Stored},
+        plan::{Entry, Frontend},
+        reason::{Code, Reason},
+        status::{Deviation, Kernel, NodeStatus},
+    },
+    node::{Cgroup, devices, listeners, netlink::Netlink},
+    system,
+};
 
-/// What the kernel does by itself, in place of what the plan says.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Lapse {
-    /// The backend's veth is gone, and calls are refused.
-    InterfaceGone,
-    /// There is no agent and no loader, and calls are left alone.
-    StandsAside,
-}
-
-pub struct CounterMap(pub(super) PerCpuHashMap<MapData, Endpoint, Counters>);
+pub(crate) struct CounterMap(pub(super) PerCpuHashMap<MapData, Endpoint, Counters>);
 
 impl CounterMap {
     /// Summed over all CPUs. Zero for a frontend that is not in the kernel.
-    pub fn of(&self, frontend: &Endpoint) -> Counters {
+    pub(crate) fn of(&self, frontend: Frontend) -> Counters {
         let mut total = Counters::default();
-        for cpu in self
-            .0
-            .get(frontend, 0)
-            .iter()
-            .flat_map(|values| values.iter())
-        {
+        let values = self.0.get(&endpoint(frontend), 0);
+        for cpu in values.iter().flat_map(|values| values.iter()) {
             for (sum, count) in total.0.iter_mut().zip(cpu.0) {
                 *sum = sum.wrapping_add(count);
             }
@@ -45,7 +40,7 @@ impl CounterMap {
     }
 }
 
-pub struct Inspector {
+pub(crate) struct Inspector {
     pins: Pins,
     frontends: Option<HashMap<MapData, Endpoint, FrontendValue>>,
     counters: Option<CounterMap>,
@@ -54,76 +49,132 @@ pub struct Inspector {
 }
 
 impl Inspector {
-    pub fn open(pin_dir: &Path) -> Result<Self> {
+    pub(crate) fn open(pin_dir: &Path) -> Result<Self> {
         let pins = Pins::new(pin_dir)?;
         Ok(Self {
-            frontends: open(&pins, "frontends")?,
-            counters: open(&pins, "counters")?.map(CounterMap),
-            guards: open(&pins, "guards")?,
-            heartbeat: open(&pins, "heartbeat")?,
+            frontends: pinned(&pins, "frontends")?,
+            counters: pinned(&pins, "counters")?.map(CounterMap),
+            guards: pinned(&pins, "guards")?,
+            heartbeat: pinned(&pins, "heartbeat")?,
             pins,
         })
     }
 
-    pub fn loader_is_running(&self) -> bool {
-        self.pins.is_locked()
+    /// Fails if there is no checkpoint to hold the kernel against.
+    pub(crate) fn status(&self) -> Result<NodeStatus> {
+        let (pin_dir, loader_running) = (self.pins.root().display(), self.pins.is_locked());
+        let checkpoint = match self.stored()? {
+            Stored::Found(checkpoint) => checkpoint,
+            Stored::Unreadable(error) => bail!(Reason::new(
+                Code::PlanUnreadable,
+                format!(
+                    "the plan under {pin_dir} cannot be read ({error}), and its redirects may be in force"
+                ),
+                "use the release that stored it, or let a loader reach the API server"
+            )),
+            Stored::Absent if loader_running => bail!(Reason::new(
+                Code::NoView,
+                format!("the loader on {pin_dir} is starting and has no plan yet"),
+                "try again, or read its log"
+            )),
+            Stored::Absent => bail!(Reason::new(
+                Code::NotAttached,
+                format!("nothing is installed under {pin_dir}"),
+                "start `consul-redirect run`, or correct --pin-dir"
+            )),
+        };
+        let deviation = |entry: &Entry| Some((entry.frontend, self.deviation(entry)?));
+        Ok(NodeStatus {
+            kernel: Kernel {
+                attached: self.attached_cgroup(checkpoint.cgroup.as_ref()).is_some(),
+                deviations: checkpoint.entries().iter().filter_map(deviation).collect(),
+                unhooked: self.unhooked(&checkpoint)?,
+            },
+            checkpoint: checkpoint.into(),
+            listeners: Arc::new(listeners::read()),
+            loader_running,
+            now: system::uptime(),
+        })
     }
 
     /// The ID of the root cgroup under which the socket path is attached. `root` is the checkpoint's.
-    pub fn attached_cgroup(&self, root: Option<&CgroupRef>) -> Option<u64> {
-        let is_attached = |root: &&CgroupRef| cgroup::is_attached(&self.pins, root.open().as_ref());
+    pub(crate) fn attached_cgroup(&self, root: Option<&CgroupRef>) -> Option<u64> {
+        let is_attached =
+            |root: &&CgroupRef| cgroup::is_attached(&self.pins, Cgroup::referred_to(root).as_ref());
         (root.filter(is_attached).map(|root| root.id)).or_else(|| cgroup::released_root(&self.pins))
     }
 
     /// What the loader last stored.
-    pub fn stored(&self) -> Result<Stored> {
-        Ok(open(&self.pins, "report")?.map_or(Stored::Absent, |map| CheckpointMap(map).read()))
+    pub(super) fn stored(&self) -> Result<Stored> {
+        Ok(pinned(&self.pins, "report")?.map_or(Stored::Absent, |map| CheckpointMap(map).read()))
     }
 
-    /// As the programs decide it.
-    pub fn lapse(&self, frontend: &Endpoint) -> Option<Lapse> {
-        let FrontendValue { backend, flags, .. } =
-            self.frontends.as_ref()?.get(frontend, 0).ok()?;
+    pub(crate) fn counters(&self, frontend: Frontend) -> Counters {
+        (self.counters.as_ref())
+            .map(|map| map.of(frontend))
+            .unwrap_or_default()
+    }
+
+    pub(crate) fn prober(&self) -> Result<Prober> {
+        Prober::new(&self.pins)
+    }
+
+    fn deviation(&self, entry: &Entry) -> Option<Deviation> {
+        let map = self.frontends.as_ref();
+        let found = map.and_then(|map| map.get(&endpoint(entry.frontend), 0).ok());
+        let is = |FrontendValue { backend, flags, .. }| {
+            (
+                backend.endpoint,
+                [Flags::OBSERVE, Flags::PACKETS].map(|flag| flags.contains(flag)),
+            )
+        };
+        let should_be = |it: Redirect| {
+            (
+                it.backend.unwrap_or_default(),
+                [it.observe, it.paths.has_packets()],
+            )
+        };
+        if found.map(is) != Redirect::of(entry).map(should_be) {
+            return Some(Deviation::Differs);
+        }
+
+        // As the programs decide it.
+        let FrontendValue { backend, flags, .. } = found?;
         let is_gone = backend.guarded != 0
             && flags.contains(Flags::CHILD_HOOKS)
             && self.guards.as_ref()?.get(backend.veth, 0).is_err();
         let is_orphan = (is_gone || !backend.exists())
             && flags.contains(Flags::YIELDS)
             && !is_beating(self.heartbeat.as_ref()?.get(&0, 0).ok()?);
-        (is_orphan.then_some(Lapse::StandsAside)).or(is_gone.then_some(Lapse::InterfaceGone))
+        (is_orphan.then_some(Deviation::StandsAside))
+            .or(is_gone.then_some(Deviation::InterfaceGone))
     }
 
-    pub fn counters(&self, frontend: &Endpoint) -> Counters {
-        self.counters
-            .as_ref()
-            .map(|map| map.of(frontend))
-            .unwrap_or_default()
-    }
-
-    /// Whether the kernel treats `frontend` as `wanted` says, or leaves it alone for `None`.
-    pub fn agrees(&self, frontend: &Endpoint, wanted: Option<&Redirect>) -> bool {
-        let found = self
-            .frontends
-            .as_ref()
-            .and_then(|map| map.get(frontend, 0).ok());
-        let essence = |target: FrontendValue| {
-            (
-                target.backend.endpoint,
-                [Flags::OBSERVE, Flags::PACKETS].map(|flag| target.flags.contains(flag)),
-            )
+    /// The interfaces that have lost their hooks or their role since the loader last looked.
+    fn unhooked(&self, checkpoint: &Checkpoint) -> Result<Vec<String>> {
+        if checkpoint.interfaces.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut netlink = Netlink::new()?;
+        let devices = devices::read(&mut netlink)?;
+        let roles: Option<HashMap<MapData, u32, Interface>> = pinned(&self.pins, "interfaces")?;
+        let has_role = |index| {
+            roles
+                .as_ref()
+                .is_some_and(|roles| roles.get(&index, 0).is_ok())
         };
-        found.map(essence)
-            == wanted.map(|wanted| {
-                (
-                    wanted.backend.unwrap_or_default(),
-                    [wanted.observe, wanted.packets],
-                )
-            })
+        let is_unhooked = |it: &&InterfaceStatus| {
+            let found = devices.iter().find(|(_, device)| device.name == it.name);
+            it.fault.is_none()
+                && found.is_some_and(|(&index, _)| {
+                    !has_role(index) || !tc::is_attached(&mut netlink, &self.pins, index)
+                })
+        };
+        Ok(checkpoint
+            .interfaces
+            .iter()
+            .filter(is_unhooked)
+            .map(|it| it.name.clone())
+            .collect())
     }
-}
-
-fn open<T: TryFrom<Map, Error = MapError>>(pins: &Pins, name: &str) -> Result<Option<T>> {
-    let map = Pinned::open(&pins.maps().join(name))?;
-    map.map(|map| typed(map.as_fd().try_clone_to_owned()?))
-        .transpose()
 }

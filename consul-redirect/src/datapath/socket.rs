@@ -5,19 +5,32 @@ use std::{collections::BTreeSet, net::SocketAddr, os::fd::AsFd as _};
 use anyhow::{Context as _, Result};
 use aya::maps::{MapData, SkStorage};
 use consul_redirect_ebpf::{Dial, Endpoint, Protocol};
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::{
+    fs::inotify::WatchFlags,
+    net::{AddressFamily, SocketFlags, SocketType},
+};
+use tokio::select;
 use tracing::info;
 
 use super::{
-    Repair, Repairs,
-    hooks::cgroup::CgroupHooks,
-    object::{Object, Program, SOCKET},
-    pins::Pins,
-    strays, sys,
+    hooks::{
+        HookSet, State,
+        cgroup::{self, Cgroups, Site},
+    },
+    strays,
 };
-use crate::node::Cgroup;
+use crate::{
+    bpf::{
+        object::{Object, Program, SOCKET},
+        pins::Pins,
+        repairs::{Repair, Repairs},
+        sys,
+    },
+    model::reason::{Code, Reason},
+    node::{Cgroup, DirectoryWatch},
+};
 
-pub const PROGRAMS: [&str; 6] = [
+pub(super) const PROGRAMS: [&str; 6] = [
     "getpeername4",
     "getpeername6",
     "connect4",
@@ -27,7 +40,7 @@ pub const PROGRAMS: [&str; 6] = [
 ];
 
 /// The verified programs and their maps.
-pub fn load(pins: &Pins) -> Result<(Object, [Program; PROGRAMS.len()])> {
+pub(super) fn load(pins: &Pins) -> Result<(Object, [Program; PROGRAMS.len()])> {
     // Loading is the probe: the helper depends on the kernel's version, options and BTF.
     Object::load(&SOCKET, pins, PROGRAMS, &["HAS_MPTCP_HELPER"]).or_else(|_| {
         Object::load(&SOCKET, pins, PROGRAMS, &[]).inspect(|_| {
@@ -36,16 +49,20 @@ pub fn load(pins: &Pins) -> Result<(Object, [Program; PROGRAMS.len()])> {
     })
 }
 
-pub struct SocketPath {
+pub(super) struct SocketPath {
     pub object: Object,
-    pub hooks: CgroupHooks,
+    hooks: HookSet<Cgroups>,
+    /// Without it, the next audit finds a new child.
+    watch: Option<DirectoryWatch>,
+    /// Whether the cgroups are to be listed again, and their hooks checked.
+    needs_check: bool,
     /// The program arrays through which the root's programs reach `connect4` and `connect6`.
     jumps: [(&'static str, Program); 2],
     dials: SkStorage<MapData, Dial>,
 }
 
 impl SocketPath {
-    pub fn new(
+    pub(super) fn new(
         (object, programs): (Object, [Program; PROGRAMS.len()]),
         pins: &Pins,
         root: Cgroup,
@@ -54,33 +71,101 @@ impl SocketPath {
         let [name4, name6, connect4, connect6, root4, root6] = programs;
         let on_root = [name4.try_clone()?, name6.try_clone()?, root4, root6];
         let on_children = [name4, name6, connect4.try_clone()?, connect6.try_clone()?];
+        let cgroups = Cgroups::new(pins, root, former_root, on_root, on_children);
+        let inherited = cgroup::pinned_children(pins)?.into_iter();
         Ok(Self {
-            hooks: CgroupHooks::new(pins, root, former_root, on_root, on_children),
+            hooks: HookSet::new(cgroups, inherited.map(|id| Site::Child { id }).collect()),
+            watch: None,
+            needs_check: true,
             jumps: [("jump4", connect4), ("jump6", connect6)],
             dials: object.map("dials")?,
             object,
         })
     }
 
+    pub(super) fn root(&self) -> &Cgroup {
+        self.hooks.attach.root()
+    }
+
+    /// Whether the programs see the calls of every pod.
+    pub(super) fn is_attached(&self) -> bool {
+        self.hooks.state(Site::Root) == Some(&State::Attached)
+    }
+
+    pub(super) fn faults(&self) -> impl Iterator<Item = Reason> {
+        self.hooks.faults()
+    }
+
+    /// Has the next [`Self::attach`] look at every hook.
+    pub(super) fn expire(&mut self) {
+        self.needs_check = true;
+    }
+
+    /// Completes when cgroups wait for [`Self::attach`].
+    pub(super) async fn has_work(&mut self) {
+        select! {
+            () = DirectoryWatch::ready(self.watch.as_ref()) => self.needs_check = true,
+            () = self.hooks.has_work() => {}
+        }
+    }
+
     /// Attaches the programs, or puts back what has been detached.
-    pub fn attach(&mut self, repairs: &mut Repairs) -> Result<()> {
+    pub(super) fn attach(&mut self, repairs: &mut Repairs) -> Result<()> {
+        let was_attached = self.is_attached();
+        if self.needs_check {
+            self.fill_jumps(repairs)?;
+            if self.watch.as_ref().and_then(DirectoryWatch::take).is_none() {
+                let events = WatchFlags::CREATE | WatchFlags::DELETE;
+                self.watch = DirectoryWatch::new(&self.root().path, events).ok();
+            }
+            let sites = self.hooks.attach.list()?;
+            self.hooks.want(&sites, |_| None)?;
+            self.hooks.check_all();
+            self.needs_check = false;
+        }
+        self.hooks.work(repairs);
+        if self.is_attached() && !was_attached {
+            info!(
+                "socket path attached to {} and its children",
+                self.root().path.display()
+            );
+        }
+        Ok(())
+    }
+
+    fn fill_jumps(&self, repairs: &mut Repairs) -> Result<()> {
         for (name, program) in &self.jumps {
             let array = self.object.map_fd(name)?;
             if sys::program_in_slot(array) != Some(program.id) {
                 sys::put_in_slot(array, program.as_fd())
                     .with_context(|| format!("cannot write to map {name}"))?;
-                if self.hooks.is_attached() {
+                if self.is_attached() {
                     repairs.note(Repair::Entry, format_args!("map {name} was altered"));
                 }
             }
         }
-        self.hooks.ensure(repairs)
+        Ok(())
+    }
+
+    /// Sees to it that no other program takes the calls to `frontends`, or says which one does.
+    /// Earlier loaders' programs are looked for if a call is taken, or the frontends `are_new`.
+    pub(super) fn come_first(
+        &mut self,
+        frontends: &BTreeSet<Endpoint>,
+        are_new: bool,
+        installation: u32,
+    ) -> Result<Option<Reason>> {
+        let shadowed = self.find_shadowed(frontends);
+        if are_new || shadowed.is_some() {
+            self.displace_strays(frontends, installation)?;
+        }
+        Ok(shadowed.and_then(|_| self.find_shadowed(frontends)))
     }
 
     /// Takes `frontends` from the programs of loaders that are gone. Needs `CAP_SYS_ADMIN`, and does
     /// nothing without it.
-    pub fn displace_strays(&self, frontends: &BTreeSet<Endpoint>, installation: u32) -> Result<()> {
-        let Some(strays) = strays::among(&self.hooks.others()?) else {
+    fn displace_strays(&self, frontends: &BTreeSet<Endpoint>, installation: u32) -> Result<()> {
+        let Some(strays) = strays::among(&self.hooks.attach.others()?) else {
             return Ok(());
         };
         let own_maps = self.object.map_ids()?;
@@ -89,22 +174,29 @@ impl SocketPath {
             let is_spent = stray.uses_any(&own_maps)
                 || ((stray.is_of(installation) || !stray.has_loader()) && stray.give_up(frontends));
             if is_spent {
-                stray.detach(Some(self.hooks.root()));
+                stray.detach(Some(self.root()));
             }
         }
         Ok(())
     }
 
-    /// The first of `frontends` that another program rewrites before ours sees it, and to what.
-    pub fn find_shadowed(&mut self, frontends: &BTreeSet<Endpoint>) -> Option<[SocketAddr; 2]> {
-        if !self.hooks.is_preceded() {
+    /// Names the first of `frontends` that another program rewrites before ours sees it.
+    fn find_shadowed(&mut self, frontends: &BTreeSet<Endpoint>) -> Option<Reason> {
+        if !self.hooks.attach.is_preceded() {
             return None;
         }
         let mut tcp = frontends.iter().filter(|it| it.protocol == Protocol::TCP);
-        tcp.find_map(|&frontend| {
+        let [frontend, rewritten]: [SocketAddr; 2] = tcp.find_map(|&frontend| {
             let seen = self.probe(frontend.into()).ok()?;
             (!seen.is_none() && seen != frontend).then(|| [frontend.into(), seen.into()])
-        })
+        })?;
+        Some(Reason::new(
+            Code::Shadowed,
+            format!(
+                "another program sends calls for {frontend} to {rewritten} before ours sees them, such as a second release or an earlier loader whose pins are hidden"
+            ),
+            "give each release its own ports, run `uninstall` with the earlier --pin-dir, or give this loader CAP_SYS_ADMIN to take over",
+        ))
     }
 
     /// The address that our program sees when this process dials `frontend`. No packet is sent.

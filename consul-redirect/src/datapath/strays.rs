@@ -16,15 +16,15 @@ use aya::{
 use consul_redirect_ebpf::{Endpoint, Flags, FrontendValue, Heartbeat};
 use tracing::warn;
 
-use super::{frontends, hooks::cgroup, packet, socket, sys};
-use crate::node::Cgroup;
+use super::{frontends, hooks::cgroup, packet, socket};
+use crate::{bpf::sys, node::Cgroup};
 
 /// A program with one of our names and none of these maps is someone else's.
 const TELLTALE_MAPS: [&str; 3] = ["frontends", "dials", "origins"];
 
 /// The programs of one installation, which are those that share maps.
 #[derive(Default)]
-pub struct Stray {
+pub(super) struct Stray {
     programs: Vec<ProgramInfo>,
     /// Their names, by ID.
     maps: BTreeMap<u32, String>,
@@ -32,7 +32,7 @@ pub struct Stray {
 
 /// The installations that the programs with these IDs belong to. `None` if they cannot be looked
 /// at, which takes `CAP_SYS_ADMIN`.
-pub fn among(ids: &BTreeSet<u32>) -> Option<Vec<Stray>> {
+pub(super) fn among(ids: &BTreeSet<u32>) -> Option<Vec<Stray>> {
     let mut strays = Vec::<Stray>::new();
     if ids.is_empty() {
         return Some(strays);
@@ -62,30 +62,30 @@ pub fn among(ids: &BTreeSet<u32>) -> Option<Vec<Stray>> {
 }
 
 impl Stray {
-    pub fn uses_any(&self, map_ids: &BTreeSet<u32>) -> bool {
+    pub(super) fn uses_any(&self, map_ids: &BTreeSet<u32>) -> bool {
         self.maps.keys().any(|id| map_ids.contains(id))
     }
 
-    pub fn has_program(&self, id: u32) -> bool {
+    pub(super) fn has_program(&self, id: u32) -> bool {
         self.programs.iter().any(|program| program.id() == id)
     }
 
     /// Whether it was loaded for this pin directory. Release 0.1.0's programs do not tell.
-    pub fn is_of(&self, installation: u32) -> bool {
+    pub(super) fn is_of(&self, installation: u32) -> bool {
         (self.heartbeat()).is_some_and(|beat| beat.installation == installation)
     }
 
-    pub fn has_loader(&self) -> bool {
+    pub(super) fn has_loader(&self) -> bool {
         self.heartbeat().is_some_and(frontends::is_beating)
     }
 
-    pub fn frontends(&self) -> Vec<Endpoint> {
+    pub(super) fn frontends(&self) -> Vec<Endpoint> {
         let map = self.frontend_map();
         map.iter().flat_map(HashMap::keys).flatten().collect()
     }
 
     /// Deletes those of `wanted` that it enforces. Returns whether it has no use left.
-    pub fn give_up(&mut self, wanted: &BTreeSet<Endpoint>) -> bool {
+    pub(super) fn give_up(&mut self, wanted: &BTreeSet<Endpoint>) -> bool {
         let Some(mut map) = self.frontend_map() else {
             return true;
         };
@@ -102,7 +102,7 @@ impl Stray {
     }
 
     /// Detaches its links, and its programs from `root`. clsact filters are left.
-    pub fn detach(&self, root: Option<&Cgroup>) {
+    pub(super) fn detach(&self, root: Option<&Cgroup>) {
         let links = loaded_links().flatten();
         for link in links.filter(|link| self.has_program(link.program_id())) {
             let _ = sys::link_by_id(link.id()).and_then(|link| sys::detach_link(link.as_fd()));

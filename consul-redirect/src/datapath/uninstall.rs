@@ -6,18 +6,21 @@ use anyhow::{Context as _, Result};
 
 use super::{
     Inspector,
-    hooks::cgroup,
-    object::SOCKET,
-    packet,
-    pins::{self, Pins},
-    strays,
+    hooks::{cgroup, clsact, tc},
+    packet, strays,
 };
-use crate::node::Cgroup;
+use crate::{
+    bpf::{
+        object::SOCKET,
+        pins::{self, Pins},
+    },
+    node::Cgroup,
+};
 
 const MOST_NAMED: usize = 6;
 
 /// Returns a sentence for each thing that may remain on the node.
-pub fn uninstall(pin_dir: &Path, cgroup: Option<&Path>) -> Result<Vec<String>> {
+pub(crate) fn uninstall(pin_dir: &Path, cgroup: Option<&Path>) -> Result<Vec<String>> {
     crate::system::check_privileges()?;
     let mut root = cgroup.map(Cgroup::open).transpose()?;
     let mut remains = Vec::new();
@@ -31,7 +34,7 @@ pub fn uninstall(pin_dir: &Path, cgroup: Option<&Path>) -> Result<Vec<String>> {
         })?;
         let stored = Inspector::open(pin_dir).and_then(|kernel| kernel.stored());
         if let Some(hooked) = stored.as_ref().ok().and_then(|stored| stored.cgroup()) {
-            root = hooked.open().or(root);
+            root = Cgroup::referred_to(hooked).or(root);
             if root.as_ref().is_none_or(|root| root.id != hooked.id) {
                 remains.push(
                     "the loader's root cgroup is not mounted here, so programs that do nothing stay on it; \
@@ -44,7 +47,7 @@ pub fn uninstall(pin_dir: &Path, cgroup: Option<&Path>) -> Result<Vec<String>> {
         remove_pinned(&pins, root.as_ref())?;
     } else {
         // clsact filters need no pin, so they can outlast the directory.
-        packet::remove_filters(|filter| filter.handle == packet::handle(pin_dir))?;
+        clsact::remove_filters(|filter| filter.handle == clsact::handle(pin_dir))?;
         root = root.or_else(|| Cgroup::topmost().ok());
     }
     remains.extend(remove_strays(pin_dir, root.as_ref())?);
@@ -70,7 +73,7 @@ fn remove_pinned(pins: &Pins, root: Option<&Cgroup>) -> Result<()> {
 
 /// Removes the programs that are this directory's or nobody's, and names those that may be another's.
 fn remove_strays(pin_dir: &Path, root: Option<&Cgroup>) -> Result<Vec<String>> {
-    let mut attached = packet::attached_programs()?;
+    let mut attached = tc::attached_programs()?;
     attached.extend(
         root.map(cgroup::programs_under)
             .transpose()?
@@ -87,7 +90,7 @@ fn remove_strays(pin_dir: &Path, root: Option<&Cgroup>) -> Result<Vec<String>> {
         if stray.is_of(pins::installation(pin_dir)) || (frontends.is_empty() && !stray.has_loader())
         {
             stray.detach(root);
-            packet::remove_filters(|filter| {
+            clsact::remove_filters(|filter| {
                 filter.program_id.is_some_and(|id| stray.has_program(id))
             })?;
         } else {

@@ -3,25 +3,22 @@
 //! It is JSON, and part of the pin layout. Fields may be added, with defaults; none may change. The
 //! reader may be older than the writer, so it passes over what it does not know.
 
-use consul_redirect_ebpf as ebpf;
+use std::{sync::Arc, time::Duration};
+
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{
-    plan::{Entry, Frontend, Note, Plan},
+    plan::{Entry, Plan},
+    reason::{Code, Reason},
+    rules::Rule,
     sandbox::{Binding, Local},
     view::Node,
-};
-use crate::{
-    cluster::Freshness,
-    datapath::Hooked,
-    node::CgroupRef,
-    rules::{Protocol, Rule},
 };
 
 /// What a pin directory holds.
 #[derive(Debug, PartialEq)]
-pub enum Stored {
+pub(crate) enum Stored {
     Absent,
     /// Something is there, and this is why it cannot be used.
     Unreadable(String),
@@ -30,44 +27,103 @@ pub enum Stored {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Checkpoint {
+pub(crate) struct Checkpoint {
     pub version: String,
     pub node: String,
     /// The rules that the plan was made from, as they were written.
-    pub rules: Value,
+    pub rules: Arc<Value>,
     /// `None` until some loader has had a whole view.
-    pub plan: Option<Plan>,
+    pub plan: Option<Arc<Plan>>,
     pub view: Freshness,
-    /// Why the config file is not in force.
-    pub config_error: Option<String>,
-    /// Why the plan is not wholly in the kernel.
-    pub apply_error: Option<String>,
-    pub interfaces: Vec<Hooked>,
+    pub interfaces: Vec<InterfaceStatus>,
     /// What the Node last listed.
     #[serde(skip_serializing_if = "Node::is_empty")]
     pub addresses: Node,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cgroup: Option<CgroupRef>,
-    /// What is amiss with the hooks, though the plan was applied.
+    /// What the loader has tried, and not achieved.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub hook_faults: Vec<Note>,
+    pub faults: Vec<Reason>,
+    /// Release 0.1.0 knows the faults only as these texts, and those in `view` and `interfaces`.
+    pub config_error: Option<String>,
+    pub apply_error: Option<String>,
     /// How many frontends were left out in reading, being of a kind that this release does not know.
     #[serde(skip)]
     pub unknown_entries: usize,
 }
 
+/// A moment, as the time since boot. Unlike an `Instant`, it means the same to another process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Uptime(pub Duration);
+
+/// How well the view is being kept up.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Freshness {
+    /// The last response on the watch that has been quiet for longest.
+    pub heard: Option<Uptime>,
+    /// A sound watch is never quiet for longer than this.
+    pub patience: Duration,
+    pub errors: Vec<String>,
+    /// Watches that have not had their first list.
+    pub waiting_for: Vec<String>,
+}
+
+impl Freshness {
+    pub(crate) fn age(&self, now: Uptime) -> Option<Duration> {
+        self.heard.map(|heard| now.0.saturating_sub(heard.0))
+    }
+
+    /// Whether a change in the cluster would have been heard of.
+    pub(crate) fn is_current(&self, now: Uptime) -> bool {
+        self.errors.is_empty() && self.age(now).is_some_and(|age| age <= self.patience)
+    }
+}
+
+/// An interface that has, or should have, the packet path's hooks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct InterfaceStatus {
+    pub name: String,
+    pub role: InterfaceRole,
+    /// Why the hooks could not be attached.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fault: Option<String>,
+    /// A program there that the packet path cannot work beside.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incompatible_program: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum InterfaceRole {
+    Pod,
+    Outside,
+    Node,
+}
+
+/// A cgroup as one process saw it. Another may have it mounted elsewhere, or not at all.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct CgroupRef {
+    pub path: String,
+    pub id: u64,
+}
+
 impl Stored {
-    pub fn cgroup(&self) -> Option<&CgroupRef> {
+    pub(crate) fn found(&self) -> Option<&Checkpoint> {
         match self {
-            Self::Found(checkpoint) => checkpoint.cgroup.as_ref(),
+            Self::Found(checkpoint) => Some(checkpoint),
             Self::Absent | Self::Unreadable(_) => None,
         }
     }
 
-    pub fn parse(bytes: &[u8]) -> Self {
+    pub(crate) fn cgroup(&self) -> Option<&CgroupRef> {
+        self.found()?.cgroup.as_ref()
+    }
+
+    pub(crate) fn parse(bytes: &[u8]) -> Self {
         let read = serde_json::from_slice(bytes).or_else(|_| {
             let mut document: Value = serde_json::from_slice(bytes)?;
-            drop_unknown::<Hooked>(&mut document, "/interfaces");
+            drop_unknown::<InterfaceStatus>(&mut document, "/interfaces");
             drop_unknown::<Binding>(&mut document, "/plan/bindings");
             let unknown_entries = drop_unknown::<Entry>(&mut document, "/plan/entries");
             serde_json::from_value(document).map(|known| Checkpoint {
@@ -96,12 +152,12 @@ fn drop_unknown<T: DeserializeOwned>(document: &mut Value, pointer: &str) -> usi
 
 impl Checkpoint {
     /// `None` if there is no plan, or its rules have a key or a value of a later release.
-    pub fn known_rules(&self) -> Option<Vec<Rule>> {
-        self.plan.as_ref().and(Vec::deserialize(&self.rules).ok())
+    pub(crate) fn known_rules(&self) -> Option<Vec<Rule>> {
+        self.plan.as_ref().and(Vec::deserialize(&*self.rules).ok())
     }
 
     /// The addresses that the Node `name` is known to have had.
-    pub fn last_node(&self, name: &str, local: &Local) -> Option<Node> {
+    pub(crate) fn last_node(&self, name: &str, local: &Local) -> Option<Node> {
         let mut node = self.addresses.clone();
         if node.is_empty() {
             // Release 0.1.0 stored only the frontends, among which are cluster IPs.
@@ -115,64 +171,52 @@ impl Checkpoint {
         (self.node == name && !node.is_empty()).then_some(node)
     }
 
-    pub fn entries(&self) -> &[Entry] {
+    pub(crate) fn entries(&self) -> &[Entry] {
         self.plan.as_ref().map_or(&[], |plan| &plan.entries)
     }
 
-    /// Why the packet path cannot be relied on, on this node.
-    pub fn packet_path_fault(&self) -> Option<Note> {
-        let (interface, program) = (self.interfaces.iter())
-            .find_map(|hooked| Some((&hooked.name, hooked.incompatible_program.as_ref()?)))?;
-        let message = format!(
-            "the packet path cannot work beside program {program} on {interface}, which forwards or polices packets itself; \
-             use TCP with the socket path and no allowFrom, or that CNI's own hostPort"
-        );
-        Some(Note::new("unsupported", message))
-    }
-
-    /// Faults of the rules and of the node, as opposed to those of one frontend.
-    pub fn warnings(&self) -> Vec<Note> {
-        let planned = self
-            .plan
-            .iter()
-            .flat_map(|plan| plan.warnings.iter().cloned());
-        let unhooked = self
-            .interfaces
-            .iter()
-            .filter_map(|Hooked { name, fault, .. }| {
-                Some(Note::new(
-                    "interface_not_hooked",
-                    format!("the packet path is not on {name}: {}", fault.as_ref()?),
-                ))
-            });
-        let failed = self
-            .apply_error
-            .iter()
-            .map(|error| Note::new("apply_failed", error));
-        let unknown = (self.unknown_entries > 0).then(|| {
-            let message = format!(
-                "{} frontends of the stored plan are not shown, as release {} wrote them; use that release, or wait for this one's first view",
-                self.unknown_entries, self.version
-            );
-            Note::new("unknown_frontends", message)
-        });
-        let hooks = self.hook_faults.iter().cloned();
-        (planned
-            .chain(unhooked)
-            .chain(hooks)
-            .chain(failed)
-            .chain(unknown))
-        .collect()
-    }
-}
-
-impl Frontend {
-    pub fn endpoint(&self) -> ebpf::Endpoint {
-        let protocol = match self.protocol {
-            Protocol::Tcp => ebpf::Protocol::TCP,
-            Protocol::Udp => ebpf::Protocol::UDP,
+    /// Stores `faults`, for this release and for release 0.1.0.
+    #[must_use]
+    pub(crate) fn with_faults(self, faults: Vec<Reason>) -> Self {
+        let text = |code| {
+            faults
+                .iter()
+                .find(|it| it.code == code)
+                .map(Reason::to_string)
         };
-        ebpf::Endpoint::from_socket(self.address, protocol)
+        Self {
+            config_error: text(Code::ConfigInvalid),
+            apply_error: text(Code::ApplyFailed),
+            faults,
+            ..self
+        }
+    }
+
+    /// The faults, whichever release stored them.
+    pub(crate) fn all_faults(&self) -> Vec<Reason> {
+        if !self.faults.is_empty() {
+            return self.faults.clone();
+        }
+        let unhooked = self.interfaces.iter().filter_map(|it| {
+            Some(format!(
+                "the packet path is not on {}: {}",
+                it.name,
+                it.fault.as_ref()?
+            ))
+        });
+        let kinds = [
+            (
+                Code::ConfigInvalid,
+                Vec::from_iter(self.config_error.clone()),
+            ),
+            (Code::ApplyFailed, Vec::from_iter(self.apply_error.clone())),
+            (Code::WatchFailed, self.view.errors.clone()),
+            (Code::InterfaceNotHooked, unhooked.collect()),
+        ];
+        let reasons = kinds.into_iter().flat_map(|(code, texts)| {
+            (texts.into_iter()).map(move |text| Reason::new(code.clone(), text, ""))
+        });
+        reasons.collect()
     }
 }
 
@@ -212,6 +256,7 @@ mod tests {
             serde_json::to_value(&checkpoint).unwrap(),
             serde_json::from_str::<Value>(V1).unwrap()
         );
+        assert_eq!(checkpoint.all_faults()[0].code, Code::InterfaceNotHooked);
         assert_eq!(checkpoint.entries().len(), 3);
         assert_eq!(checkpoint.known_rules().unwrap().len(), 1);
     }

@@ -1,6 +1,9 @@
-//! Plain data that the other modules pass to each other.
+//! Plain data that the other modules pass to each other. Nothing here reads a clock, file or socket.
 
-pub mod checkpoint;
-pub mod plan;
-pub mod sandbox;
-pub mod view;
+pub(crate) mod checkpoint;
+pub(crate) mod plan;
+pub(crate) mod reason;
+pub(crate) mod rules;
+pub(crate) mod sandbox;
+pub(crate) mod status;
+pub(crate) mod view;

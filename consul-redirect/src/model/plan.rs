@@ -5,31 +5,34 @@ use std::{collections::BTreeMap, fmt, net::SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::sandbox::{Binding, Veth};
-use crate::rules::{Datapath, Protocol, RuleName};
+use super::{
+    reason::Reason,
+    rules::{PodPath, Protocol, RuleName},
+    sandbox::{Binding, Veth},
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Plan {
+pub(crate) struct Plan {
     /// Sorted by frontend, with each frontend once.
     pub entries: Vec<Entry>,
-    pub warnings: Vec<Note>,
+    pub warnings: Vec<Reason>,
     /// By pod UID.
     #[serde(default, skip_serializing_if = "is_default")]
     pub bindings: BTreeMap<String, Binding>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Frontend {
+pub(crate) struct Frontend {
     pub address: SocketAddr,
     pub protocol: Protocol,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub(crate) struct Entry {
     pub frontend: Frontend,
     pub rule: RuleName,
     pub decision: Decision,
-    pub datapath: Datapath,
+    pub datapath: PodPath,
     /// The rule's ranges in the frontend's family.
     pub allow_from: Vec<IpNet>,
     pub observe: bool,
@@ -44,16 +47,16 @@ pub struct Entry {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Decision {
+pub(crate) enum Decision {
     Redirect(Backend),
     /// Calls fail at once.
-    Refuse(Note),
+    Refuse(Reason),
     /// Calls go where they would without us.
-    Leave(Note),
+    Leave(Reason),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Backend {
+pub(crate) struct Backend {
     /// `namespace/name`.
     pub pod: String,
     pub uid: String,
@@ -70,31 +73,15 @@ pub struct Backend {
 /// Who says that a pod has its address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum AddressSource {
+pub(crate) enum AddressSource {
     Runtime,
     #[default]
     #[serde(other)]
     Api,
 }
 
-/// A reason or a warning. Programs may rely on the code; the message is for people.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Note {
-    pub code: String,
-    pub message: String,
-}
-
-impl Note {
-    pub fn new(code: &'static str, message: impl Into<String>) -> Self {
-        Self {
-            code: code.to_owned(),
-            message: message.into(),
-        }
-    }
-}
-
 impl Plan {
-    pub fn get(&self, frontend: &Frontend) -> Option<&Entry> {
+    pub(crate) fn get(&self, frontend: &Frontend) -> Option<&Entry> {
         let index = self
             .entries
             .binary_search_by_key(frontend, |entry| entry.frontend)
@@ -102,28 +89,59 @@ impl Plan {
         self.entries.get(index)
     }
 
-    pub fn backends(&self) -> impl Iterator<Item = &Backend> {
+    pub(crate) fn backends(&self) -> impl Iterator<Item = &Backend> {
         self.entries.iter().filter_map(Entry::backend)
     }
 }
 
 impl Entry {
-    pub fn backend(&self) -> Option<&Backend> {
+    pub(crate) fn backend(&self) -> Option<&Backend> {
         match &self.decision {
             Decision::Redirect(backend) => Some(backend),
             Decision::Refuse(_) | Decision::Leave(_) => None,
         }
     }
 
-    pub fn is_claimed(&self) -> bool {
+    pub(crate) fn is_claimed(&self) -> bool {
         !matches!(self.decision, Decision::Leave(_))
     }
 
-    pub fn needs_packet_path(&self) -> bool {
+    /// `None` if the frontend is left alone.
+    pub(crate) fn paths(&self) -> Option<Paths> {
         self.is_claimed()
-            && (self.frontend.protocol == Protocol::Udp
-                || self.datapath == Datapath::Packet
-                || !self.allow_from.is_empty())
+            .then_some(match (self.frontend.protocol, self.datapath) {
+                (Protocol::Udp, _) => Paths::Packet,
+                (Protocol::Tcp, PodPath::Packet) => Paths::PacketForPods,
+                (Protocol::Tcp, PodPath::Socket) if self.allow_from.is_empty() => Paths::Socket,
+                (Protocol::Tcp, PodPath::Socket) => Paths::Both,
+            })
+    }
+
+    pub(crate) fn needs_packet_path(&self) -> bool {
+        self.paths().is_some_and(Paths::has_packets)
+    }
+}
+
+/// Which path serves which caller of a frontend.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Paths {
+    /// The socket path serves the node and its pods.
+    Socket,
+    /// As well, the packet path serves callers from outside.
+    Both,
+    /// The socket path serves the node, and the packet path all others.
+    PacketForPods,
+    /// The packet path serves everyone. This is UDP.
+    Packet,
+}
+
+impl Paths {
+    pub(crate) fn has_sockets(self) -> bool {
+        self != Self::Packet
+    }
+
+    pub(crate) fn has_packets(self) -> bool {
+        self != Self::Socket
     }
 }
 

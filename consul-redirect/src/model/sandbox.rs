@@ -9,7 +9,7 @@ use super::view::Pod;
 
 /// The node's own facts at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Local {
+pub(crate) struct Local {
     /// The addresses on the node's own interfaces.
     pub addresses: BTreeSet<IpAddr>,
     /// Oldest first.
@@ -18,7 +18,7 @@ pub struct Local {
 
 /// Another network namespace, as seen through a veth of the node.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Sandbox {
+pub(crate) struct Sandbox {
     pub veth: Veth,
     /// The addresses on the node's end.
     pub gateways: Vec<IpAddr>,
@@ -30,37 +30,37 @@ pub struct Sandbox {
 
 /// The node's end of a veth. The name tells it from a later one that is given the same index.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Veth {
+pub(crate) struct Veth {
     pub index: u32,
     pub name: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Owner {
+pub(crate) struct Owner {
     pub uid: String,
     pub ips: Vec<IpAddr>,
 }
 
 impl Local {
     /// The newest sandbox that has one of `ips`.
-    pub fn holder_of(&self, ips: &[IpAddr]) -> Option<&Sandbox> {
+    pub(crate) fn holder_of(&self, ips: &[IpAddr]) -> Option<&Sandbox> {
         (self.sandboxes.iter()).rfind(|sandbox| sandbox.ips.iter().any(|ip| ips.contains(ip)))
     }
 
     /// The newest sandbox that the runtime has made for a pod.
-    pub fn recorded_for(&self, uid: &str) -> Option<(&Veth, &Owner)> {
+    pub(crate) fn recorded_for(&self, uid: &str) -> Option<(&Veth, &Owner)> {
         self.sandboxes.iter().rev().find_map(|sandbox| {
             let owner = sandbox.owner.as_ref().filter(|owner| owner.uid == uid)?;
             Some((&sandbox.veth, owner))
         })
     }
 
-    pub fn behind(&self, veth: &Veth) -> Option<&Sandbox> {
+    pub(crate) fn behind(&self, veth: &Veth) -> Option<&Sandbox> {
         self.sandboxes.iter().find(|sandbox| sandbox.veth == *veth)
     }
 
     /// The highest index of any sandbox's veth.
-    pub fn newest(&self) -> u32 {
+    pub(crate) fn newest(&self) -> u32 {
         self.sandboxes.last().map_or(0, |last| last.veth.index)
     }
 }
@@ -68,7 +68,7 @@ impl Local {
 /// The sandbox that a pod was last found in. It outlasts the sandbox, so that the pod's address is
 /// not taken for the pod once another has it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Binding {
+pub(crate) struct Binding {
     pub link: Link,
     pub ips: Vec<IpAddr>,
     /// The pod's status when it was last looked at. `None` until a loader has seen it.
@@ -78,7 +78,7 @@ pub struct Binding {
 /// How the node is connected to a pod.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Link {
+pub(crate) enum Link {
     Veth(Veth),
     /// By no veth, as with ipvlan. A veth with an index above `newest` is another pod's.
     Unseen {
@@ -90,7 +90,7 @@ pub enum Link {
 /// The parts of a pod's status that change when it gets a new sandbox.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Stamp {
+pub(crate) struct Stamp {
     ips: Vec<IpAddr>,
     lacks_sandbox: bool,
     running_since: Option<Timestamp>,
@@ -98,7 +98,7 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    pub fn of(pod: &Pod) -> Self {
+    pub(crate) fn of(pod: &Pod) -> Self {
         Self {
             ips: pod.ips.clone(),
             lacks_sandbox: pod.lacks_sandbox,
@@ -110,12 +110,12 @@ impl Stamp {
 
 impl Binding {
     /// Whether the pod's status has changed its addresses since.
-    pub fn has_moved(&self, pod: &Pod) -> bool {
+    pub(crate) fn has_moved(&self, pod: &Pod) -> bool {
         pod.ips != *self.status.as_ref().map_or(&self.ips, |last| &last.ips)
     }
 
     /// Whether the pod's status may be about a later sandbox than this.
-    pub fn is_superseded(&self, pod: &Pod) -> bool {
+    pub(crate) fn is_superseded(&self, pod: &Pod) -> bool {
         let has_restarted = |last: &Stamp| {
             last.lacks_sandbox
                 || pod.running_since > last.running_since

@@ -6,11 +6,11 @@ use k8s_openapi::jiff::Timestamp;
 
 use serde::{Deserialize, Serialize};
 
-use crate::rules::{Labels, Namespace, Protocol, ServiceName, TargetPort};
+use super::rules::{Labels, Namespace, Protocol, ServiceName, TargetPort};
 
 /// All that a set of rules needs to know of the cluster, each part from a whole list.
 #[derive(Clone, Debug, Default)]
-pub struct View {
+pub(crate) struct View {
     pub node: Node,
     pub pods: BTreeMap<Namespace, Vec<Arc<Pod>>>,
     /// Only those that exist.
@@ -18,28 +18,36 @@ pub struct View {
 }
 
 impl View {
-    pub fn all_pods(&self) -> impl Iterator<Item = (&Namespace, &Pod)> {
+    pub(crate) fn all_pods(&self) -> impl Iterator<Item = (&Namespace, &Pod)> {
         (self.pods.iter())
             .flat_map(|(namespace, pods)| pods.iter().map(move |pod| (namespace, &**pod)))
     }
 }
 
+/// Where the loader itself dials the API server. Redirecting that would cut it off for good.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct ApiServer {
+    /// `None` if it is dialled by name, which may stand for any address.
+    pub ip: Option<IpAddr>,
+    pub port: u16,
+}
+
 /// The addresses that the Node lists, in its order.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Node {
+pub(crate) struct Node {
     pub internal: Vec<IpAddr>,
     pub external: Vec<IpAddr>,
 }
 
 impl Node {
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.internal.is_empty() && self.external.is_empty()
     }
 
     /// Takes on the addresses of `listed`, but for a loss of all or of every InternalIP. A kubelet
     /// that registers its Node again lists none until the cloud's controller has added them.
-    pub fn update(&mut self, listed: &Self) {
+    pub(crate) fn update(&mut self, listed: &Self) {
         if !listed.is_empty() {
             self.external.clone_from(&listed.external);
         }
@@ -50,7 +58,7 @@ impl Node {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Pod {
+pub(crate) struct Pod {
     pub name: String,
     pub uid: String,
     /// If this mirrors a static pod: the UID by which the kubelet and the runtime know it.
@@ -75,13 +83,13 @@ pub struct Pod {
 }
 
 impl Pod {
-    pub fn runtime_uid(&self) -> &str {
+    pub(crate) fn runtime_uid(&self) -> &str {
         self.static_uid.as_ref().unwrap_or(&self.uid)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct ContainerPort {
+pub(crate) struct ContainerPort {
     pub name: Option<String>,
     pub number: u16,
     pub protocol: Protocol,
@@ -91,7 +99,7 @@ pub struct ContainerPort {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Service {
+pub(crate) struct Service {
     pub selector: Labels,
     /// None if the Service is headless.
     pub cluster_ips: Vec<IpAddr>,
@@ -102,7 +110,7 @@ pub struct Service {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct ServicePort {
+pub(crate) struct ServicePort {
     pub port: u16,
     pub node_port: Option<u16>,
     pub target: TargetPort,

@@ -10,62 +10,57 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context as _, Result, anyhow, ensure};
+use anyhow::{Context as _, Result, ensure};
 use procfs::process::Process;
-use serde::{Deserialize, Serialize};
+
+use crate::model::{checkpoint::CgroupRef, reason::Reason};
 
 const FIX: &str = "mount the node's /sys/fs/cgroup in the container as a hostPath, or pass its cgroup2 root as --cgroup";
 
-pub struct Cgroup {
+pub(crate) struct Cgroup {
     directory: File,
     pub path: PathBuf,
     pub id: u64,
 }
 
-/// A cgroup as one process saw it. Another may have it mounted elsewhere, or not at all.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CgroupRef {
-    path: String,
-    pub id: u64,
-}
-
-impl CgroupRef {
-    pub fn open(&self) -> Option<Cgroup> {
-        let at = |path: &Path| Cgroup::open(path).ok().filter(|found| found.id == self.id);
-        at(Path::new(&self.path)).or_else(|| at(&topmost_mount().ok()?))
-    }
-}
-
 impl Cgroup {
     /// The cgroup at `path`, or else the topmost one that is mounted.
-    pub fn find(path: Option<&Path>) -> Result<Self> {
+    pub(crate) fn find(path: Option<&Path>) -> Result<Self> {
         let cgroup = path.map_or_else(Self::topmost, Self::open)?;
         // Attaching to a container's own root would succeed, and would affect no other pod.
         ensure!(
             is_machine_root(&cgroup.path) || !cgroup.holds_this_process(),
-            "{} is this process's own cgroup, as in a private cgroup namespace, so other pods would not be redirected; {FIX}",
-            cgroup.path.display()
+            Reason::set_up(
+                format!(
+                    "{} is this process's own cgroup, as in a private cgroup namespace, so other pods would not be redirected",
+                    cgroup.path.display()
+                ),
+                FIX
+            )
         );
         Ok(cgroup)
     }
 
-    pub fn topmost() -> Result<Self> {
+    pub(crate) fn topmost() -> Result<Self> {
         Self::open(&topmost_mount()?)
     }
 
-    pub fn open(path: &Path) -> Result<Self> {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
         let directory = File::open(path).map_err(|error| {
-            anyhow!(
-                "cannot open the cgroup2 directory {}: {error}; {FIX}",
+            let message = format!(
+                "cannot open the cgroup2 directory {}: {error}",
                 path.display()
-            )
+            );
+            Reason::set_up(message, FIX)
         })?;
         let metadata = directory.metadata()?;
         ensure!(
             metadata.is_dir()
                 && rustix::fs::fstatfs(&directory)?.f_type == libc::CGROUP2_SUPER_MAGIC,
-            "{} is not a cgroup2 directory; {FIX}. On a hybrid host that root is /sys/fs/cgroup/unified",
-            path.display()
+            Reason::set_up(
+                format!("{} is not a cgroup2 directory", path.display()),
+                format!("{FIX}. On a hybrid host that root is /sys/fs/cgroup/unified")
+            )
         );
         Ok(Self {
             directory,
@@ -74,7 +69,14 @@ impl Cgroup {
         })
     }
 
-    pub fn reference(&self) -> CgroupRef {
+    /// The cgroup that another process meant, if it is mounted here.
+    pub(crate) fn referred_to(reference: &CgroupRef) -> Option<Self> {
+        let is_it = |found: &Self| found.id == reference.id;
+        (Self::open(Path::new(&reference.path)).ok().filter(is_it))
+            .or_else(|| Self::topmost().ok().filter(is_it))
+    }
+
+    pub(crate) fn reference(&self) -> CgroupRef {
         CgroupRef {
             path: self.path.to_string_lossy().into_owned(),
             id: self.id,
@@ -82,7 +84,7 @@ impl Cgroup {
     }
 
     /// The paths of the cgroups directly below, by ID.
-    pub fn children(&self) -> Result<BTreeMap<u64, PathBuf>> {
+    pub(crate) fn children(&self) -> Result<BTreeMap<u64, PathBuf>> {
         let entries = (fs::read_dir(&self.path))
             .with_context(|| format!("cannot read {}", self.path.display()))?;
         let directories =
@@ -93,7 +95,7 @@ impl Cgroup {
     }
 
     /// Those that are still there when they are opened.
-    pub fn open_children(&self) -> Result<Vec<Self>> {
+    pub(crate) fn open_children(&self) -> Result<Vec<Self>> {
         Ok(self
             .children()?
             .values()
@@ -128,7 +130,7 @@ fn topmost_mount() -> Result<PathBuf> {
         .filter(|mount| mount.fs_type == "cgroup2" && Cgroup::open(&mount.mount_point).is_ok())
         .max_by_key(|mount| (is_machine_root(&mount.mount_point), height(&mount.root)))
         .map(|mount| mount.mount_point)
-        .with_context(|| format!("cgroup2 is not mounted; {FIX}"))
+        .ok_or_else(|| Reason::set_up("cgroup2 is not mounted", FIX).into())
 }
 
 /// How far a mount's root is above this process's cgroup namespace, which shows it as `/../..`.

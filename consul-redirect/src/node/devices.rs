@@ -17,7 +17,7 @@ use super::netlink::Netlink;
 const ETHERNET_HEADER: u8 = 14;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Kind {
+pub(crate) enum Kind {
     Loopback,
     /// One end of a veth or netkit pair whose other end is in another namespace.
     Pair,
@@ -29,7 +29,7 @@ pub enum Kind {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Device {
+pub(crate) struct Device {
     pub name: String,
     pub kind: Kind,
     pub mtu: u32,
@@ -51,17 +51,17 @@ pub struct Device {
 
 /// An interface in another network namespace.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct FarEnd {
+pub(crate) struct FarEnd {
     /// The ID by which this namespace knows the other.
     netns: i32,
     index: u32,
 }
 
-pub type Devices = BTreeMap<u32, Device>;
+pub(crate) type Devices = BTreeMap<u32, Device>;
 
 impl Device {
     /// Keeps what was learnt of the same device from elsewhere than its link and its addresses.
-    pub fn inherit(&mut self, last: Self) {
+    pub(crate) fn inherit(&mut self, last: Self) {
         (self.leads_to_host, self.leads_away) = (last.leads_to_host, last.leads_away);
         if (self.far_end, &self.name) == (last.far_end, &last.name) {
             self.far_ips = last.far_ips;
@@ -77,7 +77,7 @@ fn link_request(index: u32) -> Message {
 }
 
 /// `None` if the link has gone.
-pub fn read_link(netlink: &mut Netlink, index: u32) -> Option<Device> {
+pub(crate) fn read_link(netlink: &mut Netlink, index: u32) -> Option<Device> {
     match netlink.request(link_request(index), 0).ok()?? {
         Message::NewLink(link) => Some(link.into()),
         _ => None,
@@ -85,7 +85,7 @@ pub fn read_link(netlink: &mut Netlink, index: u32) -> Option<Device> {
 }
 
 /// Every link, with its addresses.
-pub fn read(netlink: &mut Netlink) -> io::Result<Devices> {
+pub(crate) fn read(netlink: &mut Netlink) -> io::Result<Devices> {
     let links = netlink.dump(&link_request(0), |message| match message {
         Message::NewLink(link) => Some((link.header.index, Device::from(link))),
         _ => None,
@@ -101,7 +101,7 @@ pub fn read(netlink: &mut Netlink) -> io::Result<Devices> {
 
 /// Needs `CAP_NET_ADMIN`, and a socket with strict checking, without which the kernel would answer
 /// for this namespace.
-pub fn read_far_ips(netlink: &mut Netlink, end: FarEnd) -> io::Result<Vec<IpAddr>> {
+pub(crate) fn read_far_ips(netlink: &mut Netlink, end: FarEnd) -> io::Result<Vec<IpAddr>> {
     let mut request = AddressMessage::default();
     request.header.index = end.index;
     (request.attributes).push(AddressAttribute::TargetNetNsId(end.netns));
@@ -118,6 +118,22 @@ pub fn read_far_ips(netlink: &mut Netlink, end: FarEnd) -> io::Result<Vec<IpAddr
     Ok(ips)
 }
 
+pub(crate) fn read_far_mac(netlink: &mut Netlink, end: FarEnd) -> io::Result<Option<[u8; 6]>> {
+    let mut request = LinkMessage::default();
+    request.header.index = end.index;
+    (request.attributes).push(LinkAttribute::IfNetnsId(end.netns));
+    let Some(Message::NewLink(link)) = netlink.request(Message::GetLink(request), 0)? else {
+        return Ok(None);
+    };
+    Ok(link
+        .attributes
+        .into_iter()
+        .find_map(|attribute| match attribute {
+            LinkAttribute::Address(bytes) => bytes.try_into().ok(),
+            _ => None,
+        }))
+}
+
 fn addresses(netlink: &mut Netlink, request: AddressMessage) -> io::Result<Vec<AddressMessage>> {
     netlink.dump(&Message::GetAddress(request), |message| match message {
         Message::NewAddress(address) => Some(address),
@@ -126,7 +142,7 @@ fn addresses(netlink: &mut Netlink, request: AddressMessage) -> io::Result<Vec<A
 }
 
 /// On a point-to-point link, `Address` is the peer's and `Local` the interface's own.
-pub fn own_ip(address: &AddressMessage) -> Option<IpAddr> {
+pub(crate) fn own_ip(address: &AddressMessage) -> Option<IpAddr> {
     (address.attributes.iter()).fold(None, |found, attribute| match *attribute {
         AddressAttribute::Local(ip) => Some(ip),
         AddressAttribute::Address(ip) => found.or(Some(ip)),
@@ -135,7 +151,7 @@ pub fn own_ip(address: &AddressMessage) -> Option<IpAddr> {
 }
 
 /// Notes in each device what the routes say of it.
-pub fn read_routes(netlink: &mut Netlink, devices: &mut Devices) -> io::Result<()> {
+pub(crate) fn read_routes(netlink: &mut Netlink, devices: &mut Devices) -> io::Result<()> {
     let request = Message::GetRoute(RouteMessage::default());
     let routes = netlink.dump(&request, |message| match message {
         Message::NewRoute(route) => Some(evidence(&route)),
@@ -259,13 +275,13 @@ fn evidence(route: &RouteMessage) -> Vec<(u32, Leads)> {
 }
 
 /// Whether a route says anything of an interface.
-pub fn is_evidence(route: &RouteMessage) -> bool {
+pub(crate) fn is_evidence(route: &RouteMessage) -> bool {
     !evidence(route).is_empty()
 }
 
 /// Whether a new route says anything that is not known. Most routes of a large cluster lead to
 /// other nodes, through an interface that already has many such.
-pub fn is_news(route: &RouteMessage, devices: &Devices) -> bool {
+pub(crate) fn is_news(route: &RouteMessage, devices: &Devices) -> bool {
     evidence(route).iter().any(|(index, leads)| {
         *leads == Leads::ToHost || devices.get(index).is_none_or(|device| !device.leads_away)
     })

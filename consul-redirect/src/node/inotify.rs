@@ -11,10 +11,10 @@ use std::{
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, Reader, WatchFlags};
 use tokio::io::{Interest, unix::AsyncFd};
 
-pub struct DirectoryWatch(AsyncFd<OwnedFd>);
+pub(crate) struct DirectoryWatch(AsyncFd<OwnedFd>);
 
 impl DirectoryWatch {
-    pub fn new(directory: &Path, events: WatchFlags) -> io::Result<Self> {
+    pub(crate) fn new(directory: &Path, events: WatchFlags) -> io::Result<Self> {
         let fd = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
         let own_end = WatchFlags::ONLYDIR | WatchFlags::DELETE_SELF | WatchFlags::MOVE_SELF;
         inotify::add_watch(&fd, directory, events | own_end)?;
@@ -25,7 +25,7 @@ impl DirectoryWatch {
     }
 
     /// Completes when there may be something to [`Self::take`]. With no watch, it never does.
-    pub async fn ready(watch: Option<&Self>) {
+    pub(crate) async fn ready(watch: Option<&Self>) {
         if let Some(watch) = watch
             && let Ok(mut ready) = watch.0.readable().await
         {
@@ -36,7 +36,7 @@ impl DirectoryWatch {
 
     /// The names that have changed. `None` if events were lost or the directory has gone, and the
     /// watch must be made anew.
-    pub fn take(&self) -> Option<Vec<OsString>> {
+    pub(crate) fn take(&self) -> Option<Vec<OsString>> {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut reader = Reader::new(self.0.get_ref(), &mut buffer);
         let mut names = Vec::new();

@@ -3,7 +3,6 @@
 use std::{
     fs::File,
     io::{BufRead as _, BufReader},
-    net::SocketAddr,
 };
 
 use procfs::{
@@ -11,38 +10,19 @@ use procfs::{
     net::{self, TcpNetEntries, UdpState},
 };
 
-use crate::{model::plan::Frontend, rules::Protocol};
+use crate::model::{rules::Protocol, status::Listeners};
 
-#[derive(Default)]
-pub struct Listeners(Vec<(Protocol, SocketAddr)>);
-
-impl Listeners {
-    /// Those of this process's network namespace.
-    pub fn read() -> Self {
-        let tcp = ["/proc/net/tcp", "/proc/net/tcp6"]
-            .into_iter()
-            .flat_map(listening);
-        let udp = [net::udp(), net::udp6()].into_iter().flatten().flatten();
-        let tcp =
-            (tcp.flat_map(|sockets| sockets.0)).map(|socket| (Protocol::Tcp, socket.local_address));
-        let udp = udp
-            .filter(|socket| socket.state == UdpState::Close)
-            .map(|socket| (Protocol::Udp, socket.local_address));
-        Self(tcp.chain(udp).collect())
-    }
-
-    pub fn shadowed_by(&self, Frontend { address, protocol }: Frontend) -> Option<SocketAddr> {
-        let covers = |bound: &SocketAddr| {
-            let ip = bound.ip().to_canonical();
-            // `[::]` takes IPv4 calls too, unless the socket has opted out.
-            ip == address.ip() || (ip.is_unspecified() && (ip.is_ipv6() || address.is_ipv4()))
-        };
-        let same_port = self
-            .0
-            .iter()
-            .filter(|(own, bound)| (*own, bound.port()) == (protocol, address.port()));
-        same_port.map(|&(_, bound)| bound).find(covers)
-    }
+/// Those of this process's network namespace.
+pub(crate) fn read() -> Listeners {
+    let tcp = ["/proc/net/tcp", "/proc/net/tcp6"]
+        .into_iter()
+        .flat_map(listening);
+    let udp = [net::udp(), net::udp6()].into_iter().flatten().flatten();
+    let tcp =
+        (tcp.flat_map(|sockets| sockets.0)).map(|socket| (Protocol::Tcp, socket.local_address));
+    let udp = (udp.filter(|socket| socket.state == UdpState::Close))
+        .map(|socket| (Protocol::Udp, socket.local_address));
+    Listeners(tcp.chain(udp).collect())
 }
 
 /// The kernel lists the listeners first. After them, a busy node has a line for every connection.

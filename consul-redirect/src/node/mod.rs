@@ -1,16 +1,17 @@
 //! What this machine says: its interfaces, its pods' sandboxes, its cgroups and its listeners.
 
 mod cgroup;
-pub mod devices;
+pub(crate) mod devices;
 mod inotify;
-mod listeners;
-pub mod netlink;
+pub(crate) mod listeners;
+pub(crate) mod netlink;
+mod next_hop;
 mod records;
 mod sandboxes;
 mod topology;
 
-pub use cgroup::{Cgroup, CgroupRef};
-pub use inotify::DirectoryWatch;
-pub use listeners::Listeners;
-pub use sandboxes::Sandboxes;
-pub use topology::Topology;
+pub(crate) use cgroup::Cgroup;
+pub(crate) use inotify::DirectoryWatch;
+pub(crate) use next_hop::{NextHop, NextHops};
+pub(crate) use sandboxes::Sandboxes;
+pub(crate) use topology::Topology;

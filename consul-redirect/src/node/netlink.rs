@@ -12,7 +12,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 const DUMP_ATTEMPTS: usize = 10;
 
 /// Blocking: the kernel answers at once.
-pub struct Netlink {
+pub(crate) struct Netlink {
     socket: Socket,
     sequence: u32,
 }
@@ -34,7 +34,7 @@ fn messages(mut bytes: &[u8]) -> impl Iterator<Item = io::Result<NetlinkMessage<
 }
 
 impl Netlink {
-    pub fn new() -> io::Result<Self> {
+    pub(crate) fn new() -> io::Result<Self> {
         Ok(Self {
             socket: open()?,
             sequence: 0,
@@ -42,21 +42,21 @@ impl Netlink {
     }
 
     /// The kernel heeds the filters of a dump only on such a socket.
-    pub fn strict() -> io::Result<Self> {
+    pub(crate) fn strict() -> io::Result<Self> {
         let netlink = Self::new()?;
         netlink.socket.set_netlink_get_strict_chk(true)?;
         Ok(netlink)
     }
 
     /// Sends one request, and returns its answer if it has one.
-    pub fn request(&mut self, message: Message, flags: u16) -> io::Result<Option<Message>> {
+    pub(crate) fn request(&mut self, message: Message, flags: u16) -> io::Result<Option<Message>> {
         let mut answer = None;
         self.exchange(message, flags | NLM_F_ACK, |message| answer = Some(message))?;
         Ok(answer)
     }
 
     /// Lists objects, keeping what `pick` makes of each. Starts again if they change meanwhile.
-    pub fn dump<T>(
+    pub(crate) fn dump<T>(
         &mut self,
         message: &Message,
         pick: impl Fn(Message) -> Option<T>,
@@ -117,7 +117,7 @@ impl Netlink {
 
 /// Kinds of notification.
 #[derive(Clone, Copy)]
-pub struct Groups([u32; 3]);
+pub(crate) struct Groups([u32; 3]);
 
 impl Groups {
     const LINKS: Self = Self([
@@ -125,7 +125,7 @@ impl Groups {
         libc::RTNLGRP_IPV4_IFADDR,
         libc::RTNLGRP_IPV6_IFADDR,
     ]);
-    pub const ROUTES: Self = Self([
+    pub(crate) const ROUTES: Self = Self([
         libc::RTNLGRP_NEIGH,
         libc::RTNLGRP_IPV4_ROUTE,
         libc::RTNLGRP_IPV6_ROUTE,
@@ -133,10 +133,10 @@ impl Groups {
 }
 
 /// Changes to links and addresses, and on request to routes and neighbours.
-pub struct Notifications(AsyncFd<Socket>);
+pub(crate) struct Notifications(AsyncFd<Socket>);
 
 impl Notifications {
-    pub fn subscribe() -> io::Result<Self> {
+    pub(crate) fn subscribe() -> io::Result<Self> {
         let socket = open()?;
         socket.set_non_blocking(true)?;
         // SAFETY: the socket owns its descriptor, and never replaces it.
@@ -147,18 +147,18 @@ impl Notifications {
         Ok(notifications)
     }
 
-    pub fn join(&self, Groups(groups): Groups) -> io::Result<()> {
+    pub(crate) fn join(&self, Groups(groups): Groups) -> io::Result<()> {
         (groups.into_iter()).try_for_each(|group| self.0.get_ref().add_membership(group))
     }
 
-    pub fn leave(&self, Groups(groups): Groups) {
+    pub(crate) fn leave(&self, Groups(groups): Groups) {
         for group in groups {
             let _ = self.0.get_ref().drop_membership(group);
         }
     }
 
     /// Completes when there may be something to [`Self::take`].
-    pub async fn ready(&self) {
+    pub(crate) async fn ready(&self) {
         match self.0.ready(Interest::READABLE | Interest::ERROR).await {
             Ok(mut ready) => ready.clear_ready(),
             Err(_) => std::future::pending().await,
@@ -166,7 +166,7 @@ impl Notifications {
     }
 
     /// All that has come. `None` stands for notifications that were lost or cannot be read.
-    pub fn take(&self) -> Vec<Option<Message>> {
+    pub(crate) fn take(&self) -> Vec<Option<Message>> {
         let mut taken = Vec::new();
         loop {
             match self.0.get_ref().recv_from_full() {

@@ -31,14 +31,14 @@ const PRIMARY_INTERFACE: &str = "eth0";
 
 /// One sandbox's attachment to the pod network.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Record {
+pub(super) struct Record {
     pub uid: String,
     /// The node's interfaces that were set up for it: the veth, and perhaps a bridge.
     pub interfaces: Vec<String>,
     pub ips: Vec<IpAddr>,
 }
 
-pub struct Records {
+pub(super) struct Records {
     directory: PathBuf,
     watch: Option<DirectoryWatch>,
     /// By file name, each with the time that it was written.
@@ -46,7 +46,7 @@ pub struct Records {
 }
 
 impl Records {
-    pub fn new(directory: &Path) -> Self {
+    pub(super) fn new(directory: &Path) -> Self {
         let mut records = Self {
             directory: directory.to_owned(),
             watch: None,
@@ -62,18 +62,18 @@ impl Records {
     }
 
     /// Oldest first.
-    pub fn all(&self) -> Vec<&Record> {
+    pub(super) fn all(&self) -> Vec<&Record> {
         let mut files: Vec<_> = self.files.values().collect();
         files.sort_by_key(|(written, _)| *written);
         files.into_iter().map(|(_, record)| record).collect()
     }
 
-    pub async fn ready(&self) {
+    pub(super) async fn ready(&self) {
         DirectoryWatch::ready(self.watch.as_ref()).await;
     }
 
     /// Returns whether any record may have changed. A missing directory is looked for again.
-    pub fn refresh(&mut self) -> bool {
+    pub(super) fn refresh(&mut self) -> bool {
         match self.watch.as_ref().and_then(DirectoryWatch::take) {
             Some(names) => names
                 .into_iter()

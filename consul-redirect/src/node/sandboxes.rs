@@ -12,7 +12,7 @@ use super::{
 };
 use crate::model::sandbox::{Local, Owner, Sandbox, Veth};
 
-pub struct Sandboxes {
+pub(crate) struct Sandboxes {
     pub topology: Topology,
     records: Records,
     local: Local,
@@ -21,7 +21,7 @@ pub struct Sandboxes {
 }
 
 impl Sandboxes {
-    pub fn new(records: &Path) -> Result<Self> {
+    pub(crate) fn new(records: &Path) -> Result<Self> {
         let mut sandboxes = Self {
             records: Records::new(records),
             topology: Topology::new()?,
@@ -33,12 +33,12 @@ impl Sandboxes {
     }
 
     /// As of the last [`Self::refresh`].
-    pub fn local(&self) -> &Local {
+    pub(crate) fn local(&self) -> &Local {
         &self.local
     }
 
     /// Completes when there may be something for [`Self::refresh`] to find.
-    pub async fn changed(&mut self) {
+    pub(crate) async fn changed(&mut self) {
         select! {
             () = self.topology.changed() => {}
             () = self.records.ready() => {}
@@ -46,7 +46,7 @@ impl Sandboxes {
     }
 
     /// Returns whether anything may have changed.
-    pub fn refresh(&mut self) -> Result<bool> {
+    pub(crate) fn refresh(&mut self) -> Result<bool> {
         // The records go first, so that the veth of each is among those that are read next.
         if self.records.refresh() {
             self.version = None;

@@ -24,7 +24,7 @@ const READ_WHOLE_EVERY: Duration = Duration::from_secs(56);
 /// Longer than a CNI takes to set up a pod.
 const SET_UP_TIME: Duration = Duration::from_secs(5);
 
-pub struct Topology {
+pub(crate) struct Topology {
     netlink: Netlink,
     notifications: Notifications,
     devices: Devices,
@@ -45,7 +45,7 @@ struct Routes {
 
 impl Topology {
     /// It is empty until the first [`Self::refresh`].
-    pub fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         Ok(Self {
             netlink: Netlink::strict().context("cannot open a netlink socket")?,
             notifications: Notifications::subscribe().context("cannot subscribe to netlink")?,
@@ -57,17 +57,17 @@ impl Topology {
         })
     }
 
-    pub fn devices(&self) -> &Devices {
+    pub(crate) fn devices(&self) -> &Devices {
         &self.devices
     }
 
     /// Grows whenever something may have changed.
-    pub fn version(&self) -> u64 {
+    pub(crate) fn version(&self) -> u64 {
         self.version
     }
 
     /// From now on, follows what routes say of each device, and the entries of `neighbours`.
-    pub fn follow_routes(&mut self, neighbours: BTreeSet<IpAddr>) -> Result<()> {
+    pub(crate) fn follow_routes(&mut self, neighbours: BTreeSet<IpAddr>) -> Result<()> {
         if self.routes.is_none() {
             (self.notifications.join(Groups::ROUTES)).context("cannot subscribe to routes")?;
         }
@@ -78,14 +78,14 @@ impl Topology {
         self.refresh_routes()
     }
 
-    pub fn ignore_routes(&mut self) {
+    pub(crate) fn ignore_routes(&mut self) {
         if self.routes.take().is_some() {
             self.notifications.leave(Groups::ROUTES);
         }
     }
 
     /// Completes when a notification that matters has come.
-    pub async fn changed(&mut self) {
+    pub(crate) async fn changed(&mut self) {
         let version = self.version;
         while self.version == version {
             self.notifications.ready().await;
@@ -94,7 +94,7 @@ impl Topology {
     }
 
     /// Brings the devices up to date. If it fails, they cannot be relied on.
-    pub fn refresh(&mut self) -> Result<()> {
+    pub(crate) fn refresh(&mut self) -> Result<()> {
         self.take_notifications();
         match self.read_at {
             None => self.read_whole()?,

@@ -5,17 +5,18 @@
 
 use std::net::IpAddr;
 
-use super::backend::some_of;
+use super::facts::Facts;
 use crate::model::{
-    plan::Note,
-    sandbox::{Local, Sandbox},
+    reason::{Code, Reason, some_of},
+    sandbox::Sandbox,
     view::Node,
 };
 
 /// An address on one of the node's interfaces is its own. So is one that may stand for the node
-/// behind a NAT, unless a pod has it: an ExternalIP, or the first InternalIP of a family, which is
-/// what pods are told as `status.hostIP`.
-pub fn own(node: &Node, local: &Local, warnings: &mut Vec<Note>) -> Vec<IpAddr> {
+/// behind a NAT, unless a pod has it: an ExternalIP, the first InternalIP of a family, which is
+/// what pods are told as `status.hostIP`, or the address of an API server on this node.
+pub(super) fn own(node: &Node, facts: Facts<'_>, warnings: &mut Vec<Reason>) -> Vec<IpAddr> {
+    let local = facts.local;
     let listed = || node.internal.iter().chain(&node.external);
     // A node in a container has a veth for its uplink.
     let is_uplink = |sandbox: &Sandbox| listed().any(|ip| sandbox.gateways.contains(ip));
@@ -27,18 +28,18 @@ pub fn own(node: &Node, local: &Local, warnings: &mut Vec<Note>) -> Vec<IpAddr> 
             .internal
             .iter()
             .filter(|it| it.is_ipv4() == ip.is_ipv4());
-        node.external.contains(ip) || family.next() == Some(ip)
+        node.external.contains(ip) || family.next() == Some(ip) || facts.api_server.ip == Some(*ip)
     };
     let (own, others): (Vec<IpAddr>, Vec<IpAddr>) = listed()
         .partition(|ip| local.addresses.contains(ip) || (may_stand_for_node(ip) && !is_a_pods(ip)));
 
     if !others.is_empty() {
         let message = format!(
-            "the Node lists addresses that are a pod's or on none of its interfaces, and they are not frontends: {}; \
-             give the kubelet --node-ip to have it list only the node's",
+            "the Node lists addresses that are a pod's or on none of its interfaces, and they are not frontends: {}",
             some_of(others.iter().map(IpAddr::to_string).collect())
         );
-        warnings.push(Note::new("not_node_address", message));
+        let fix = "give the kubelet --node-ip to have it list only the node's";
+        warnings.push(Reason::new(Code::NotNodeAddress, message, fix));
     }
     own
 }

@@ -6,35 +6,36 @@ use super::{
     frontends::Claim,
     placement::{Placement, Placements},
 };
-use crate::{
-    model::{
-        plan::{Backend, Decision, Frontend, Note},
-        view::{Pod, View},
-    },
+use crate::model::{
+    plan::{Backend, Decision, Frontend},
+    reason::{Code, Reason, some_of},
     rules::{Namespace, Protocol, Selector, TargetPort},
+    view::{Pod, View},
 };
 
-const MOST_NAMED: usize = 3;
-
 /// The pods of this node, as one rule sees them.
-pub struct Agents<'a> {
+pub(super) struct Agents<'a> {
     namespace: &'a Namespace,
+    has_selector: bool,
     matching: Vec<&'a Pod>,
     /// Best first, or why there are none.
-    usable: Result<Vec<(&'a Pod, Placement)>, Note>,
+    usable: Result<Vec<(&'a Pod, Placement)>, Reason>,
     /// Other pods that hold a hostPort.
     port_holders: Vec<(&'a Namespace, &'a Pod)>,
 }
 
 impl<'a> Agents<'a> {
-    pub fn find(
+    /// With no selector there is no agent, for the reason given.
+    pub(super) fn find(
         namespace: &'a Namespace,
-        selector: &Selector,
+        selector: Result<Selector, Reason>,
         view: &'a View,
         placements: &mut Placements<'_>,
     ) -> Self {
-        let (matching, mut port_holders): (Vec<_>, Vec<_>) = (view.all_pods())
-            .partition(|(home, pod)| *home == namespace && selector.matches(&pod.labels));
+        let (matching, mut port_holders): (Vec<_>, Vec<_>) =
+            (view.all_pods()).partition(|(home, pod)| {
+                *home == namespace && selector.as_ref().is_ok_and(|it| it.matches(&pod.labels))
+            });
         let [matching, others] = [&matching, &port_holders]
             .map(|pods| pods.iter().map(|&(_, pod)| pod).collect::<Vec<_>>());
         port_holders.retain(|(_, pod)| {
@@ -53,21 +54,23 @@ impl<'a> Agents<'a> {
         usable
             .sort_by_key(|(pod, _)| (!pod.ready, pod.terminating, Reverse(pod.created), &pod.uid));
 
-        let usable = if !usable.is_empty() {
-            Ok(usable)
-        } else if faults.is_empty() {
-            Err(no_match(namespace, selector, view))
-        } else {
-            Err(Note::new(
-                "no_usable_pod",
+        let has_selector = selector.is_ok();
+        let usable = match selector {
+            _ if !usable.is_empty() => Ok(usable),
+            Err(fault) => Err(fault),
+            Ok(selector) if faults.is_empty() => Err(no_match(namespace, &selector, view)),
+            Ok(_) => Err(Reason::new(
+                Code::NoUsablePod,
                 format!(
                     "no matching pod in namespace {namespace} can serve: {}",
                     some_of(faults)
                 ),
-            ))
+                "if that lasts, see `kubectl describe` of the pod",
+            )),
         };
         Self {
             namespace,
+            has_selector,
             matching,
             usable,
             port_holders,
@@ -75,7 +78,7 @@ impl<'a> Agents<'a> {
     }
 
     /// Whether an agent has the claim's target among its container ports. `None` with no agent.
-    pub fn declare(&self, claim: &Claim) -> Option<bool> {
+    pub(super) fn declare(&self, claim: &Claim) -> Option<bool> {
         let protocol = claim.frontend.protocol;
         let declares = |pod: &&Pod| {
             let number = port_number(pod, &claim.target, protocol);
@@ -87,22 +90,29 @@ impl<'a> Agents<'a> {
     /// A hostPort in the agents' own namespace takes the frontend, as a Consul server's may. One
     /// elsewhere does so only if the agent has no such port, or anyone who can create a pod in any
     /// watched namespace could take the agent's calls.
-    pub fn decide(&self, claim: &Claim, is_declared: bool, warnings: &mut Vec<Note>) -> Decision {
+    pub(super) fn decide(
+        &self,
+        claim: &Claim,
+        is_declared: bool,
+        warnings: &mut Vec<Reason>,
+    ) -> Decision {
+        // Without a selector, a holder may as well be the agent.
+        let can_be_held = claim.is_on_node && (self.has_selector || claim.is_implied);
         let holder = (self.port_holders.iter())
-            .filter(|(_, pod)| claim.is_on_node && holds(pod, claim.frontend))
+            .filter(|(_, pod)| can_be_held && holds(pod, claim.frontend))
             .min_by_key(|(home, pod)| (*home != self.namespace, home, &pod.name));
         if let Some((home, pod)) = holder {
             const FIX: &str = "move that pod's port, or take it out of the rule";
             let holder = format!("pod {home}/{}", pod.name);
-            if *home == self.namespace || !is_declared {
-                let message = format!("{holder} holds this port as a hostPort; {FIX}");
-                return Decision::Leave(Note::new("host_port_held", message));
+            if *home == self.namespace || !is_declared || claim.is_implied {
+                let message = format!("{holder} holds this port as a hostPort");
+                return Decision::Leave(Reason::new(Code::HostPortHeld, message, FIX));
             }
             let message = format!(
-                "{holder} has {} as a hostPort, and gets none of the calls that the agent takes; {FIX}",
+                "{holder} has {} as a hostPort, and gets none of the calls that the agent takes",
                 claim.frontend
             );
-            warnings.push(Note::new("host_port_shadowed", message));
+            warnings.push(Reason::new(Code::HostPortShadowed, message, FIX));
         }
         let pods = match &self.usable {
             Ok(pods) => pods,
@@ -122,22 +132,26 @@ impl<'a> Agents<'a> {
         let name = format!("{}/{}", self.namespace, pod.name);
         let Some(port) = port_number(pod, &claim.target, protocol) else {
             let message = format!(
-                "pod {name} has no {protocol} container port named {}; correct the name",
+                "pod {name} has no {protocol} container port named {}",
                 claim.target
             );
-            return Decision::Refuse(Note::new("no_such_port", message));
+            return Decision::Refuse(Reason::new(Code::NoSuchPort, message, "correct the name"));
         };
         if pod.host_network && claim.is_on_node && port == address.port() {
-            return Decision::Leave(Note::new(
-                "host_network",
+            return Decision::Leave(Reason::new(
+                Code::HostNetwork,
                 format!("pod {name} listens on the host network itself"),
+                "the rule does not need this port",
             ));
         }
         let Some(&ip) = (placement.ips.iter()).find(|ip| ip.is_ipv4() == address.is_ipv4()) else {
             let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };
-            let message =
-                format!("pod {name} has no {family} address; dial the node in the other family");
-            return Decision::Refuse(Note::new("no_ip_of_family", message));
+            let message = format!("pod {name} has no {family} address");
+            return Decision::Refuse(Reason::new(
+                Code::NoIpOfFamily,
+                message,
+                "dial the node in the other family",
+            ));
         };
         Decision::Redirect(Backend {
             pod: name,
@@ -169,25 +183,30 @@ fn holds(pod: &Pod, Frontend { address, protocol }: Frontend) -> bool {
 }
 
 /// Names the pods that come closest, since the usual cause is one wrong label.
-fn no_match(namespace: &Namespace, selector: &Selector, view: &View) -> Note {
+fn no_match(namespace: &Namespace, selector: &Selector, view: &View) -> Reason {
     let pods = view.pods.get(namespace).map_or(&[][..], Vec::as_slice);
     let misses = |pod: &Pod| selector.unmet(&pod.labels).count();
     let fewest = pods.iter().map(|pod| misses(pod)).min();
-    let detail = match fewest {
-        None => "the namespace has no pods on this node; check the namespace, and that the agents run here".to_owned(),
-        Some(fewest) if fewest > 1 && fewest == selector.requirements().len() => "none comes close; check the selector".to_owned(),
+    let (detail, fix) = match fewest {
+        None => (
+            "the namespace has no pods on this node".to_owned(),
+            "check the namespace, and that the agents run here",
+        ),
+        Some(fewest) if fewest > 1 && fewest == selector.requirements().len() => {
+            ("none comes close".to_owned(), "check the selector")
+        }
         Some(fewest) => {
             let near = pods.iter().filter(|pod| misses(pod) == fewest).map(|pod| {
-                let unmet: Vec<_> = selector.unmet(&pod.labels).map(|want| shortfall(pod, want)).collect();
-                format!("{} ({})", pod.name, unmet.join(", "))
+                let unmet = selector.unmet(&pod.labels).map(|want| shortfall(pod, want));
+                format!("{} ({})", pod.name, Vec::from_iter(unmet).join(", "))
             });
-            format!("nearest: {}", some_of(near.collect()))
+            let fix = "start an agent on this node, or correct the selector";
+            (format!("nearest: {}", some_of(near.collect())), fix)
         }
     };
-    Note::new(
-        "no_pod_matches",
-        format!("no pod in namespace {namespace} on this node matches {selector}; {detail}"),
-    )
+    let message =
+        format!("no pod in namespace {namespace} on this node matches {selector}; {detail}");
+    Reason::new(Code::NoPodMatches, message, fix)
 }
 
 fn shortfall(pod: &Pod, want: &kube::core::Expression) -> String {
@@ -203,13 +222,4 @@ fn shortfall(pod: &Pod, want: &kube::core::Expression) -> String {
         || format!("has no label {key}"),
         |value| format!("has {key}={value}"),
     )
-}
-
-pub fn some_of(mut items: Vec<String>) -> String {
-    items.sort();
-    if items.len() > MOST_NAMED {
-        items.truncate(MOST_NAMED);
-        items.push("and more".to_owned());
-    }
-    items.join(", ")
 }

@@ -2,29 +2,42 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use crate::{
-    model::{
-        plan::{Frontend, Note},
-        view::{Service, View},
-    },
+use crate::model::{
+    plan::Frontend,
+    reason::{Code, Reason},
     rules::{Protocol, Rule, Selector, ServiceName, Source, TargetPort},
+    view::{Service, View},
 };
 
-pub struct Claim {
+pub(super) struct Claim {
     pub frontend: Frontend,
     pub target: TargetPort,
     /// Whether the address is the node's, and not a cluster IP.
     pub is_on_node: bool,
     /// Whether kube-proxy serves it too: a cluster IP or a node port.
     pub is_balanced: bool,
+    /// Whether it is only a default port of a Service rule.
+    pub is_implied: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
     /// A port of the rule, at the node's addresses.
     Listed,
+    /// The same, if the rule names a Service and no port.
+    Implied,
     NodePort,
     ClusterIp,
+}
+
+impl Place {
+    fn of_ports(rule: &Rule) -> Self {
+        if rule.ports_are_implied {
+            Self::Implied
+        } else {
+            Self::Listed
+        }
+    }
 }
 
 /// Equal frontends merge, and the first claim stands.
@@ -50,25 +63,31 @@ impl Claims {
                 target: target.clone(),
                 is_on_node: place != Place::ClusterIp,
                 is_balanced: false,
+                is_implied: true,
             });
-            claim.is_balanced |= place != Place::Listed;
+            claim.is_balanced |= matches!(place, Place::NodePort | Place::ClusterIp);
+            claim.is_implied &= place == Place::Implied;
         }
     }
 }
 
 /// The rule's claims, and its selector or the reason why it has none.
-pub fn of(
+pub(super) fn of(
     rule: &Rule,
     node: &[IpAddr],
     view: &View,
-    warnings: &mut Vec<Note>,
-) -> (Vec<Claim>, Result<Selector, Note>) {
+    warnings: &mut Vec<Reason>,
+) -> (Vec<Claim>, Result<Selector, Reason>) {
     if node.is_empty() {
         let message = format!(
             "the Node has no InternalIP or ExternalIP yet, so rule {} has none to serve",
             rule.name
         );
-        warnings.push(Note::new("no_node_address", message));
+        warnings.push(Reason::new(
+            Code::NoNodeAddress,
+            message,
+            "check the kubelet and the cloud controller",
+        ));
     }
     let mut claims = Claims::default();
     let selector = match &rule.source {
@@ -87,22 +106,30 @@ pub fn of(
         },
     };
     for spec in &rule.ports {
-        claims.add(node, Place::Listed, spec.port, spec.protocol, &spec.target);
+        claims.add(
+            node,
+            Place::of_ports(rule),
+            spec.port,
+            spec.protocol,
+            &spec.target,
+        );
     }
     (claims.0.into_values().collect(), selector)
 }
 
-fn usable<'a>(name: &ServiceName, view: &'a View) -> Result<(&'a Service, Selector), Note> {
+fn usable<'a>(name: &ServiceName, view: &'a View) -> Result<(&'a Service, Selector), Reason> {
     let service = view.services.get(name).ok_or_else(|| {
-        Note::new(
-            "no_service",
-            format!("service {name} does not exist; create it, or correct the rule"),
+        Reason::new(
+            Code::NoService,
+            format!("service {name} does not exist"),
+            "create it, or correct the rule",
         )
     })?;
     let selector = Selector::from_labels(&service.selector).map_err(|_| {
-        Note::new(
-            "no_selector",
-            format!("service {name} has no selector; give it the agents' labels"),
+        Reason::new(
+            Code::NoSelector,
+            format!("service {name} has no selector"),
+            "give it the agents' labels",
         )
     })?;
     Ok((service, selector))
@@ -116,7 +143,13 @@ fn claim_service(rule: &Rule, service: &Service, node: &[IpAddr], claims: &mut C
             .iter()
             .any(|spec| (spec.port, spec.protocol) == (port.port, port.protocol))
         {
-            claims.add(node, Place::Listed, port.port, port.protocol, &port.target);
+            claims.add(
+                node,
+                Place::of_ports(rule),
+                port.port,
+                port.protocol,
+                &port.target,
+            );
         }
     }
     for port in &service.ports {
@@ -139,15 +172,14 @@ fn claim_service(rule: &Rule, service: &Service, node: &[IpAddr], claims: &mut C
     }
 }
 
-fn check_service(rule: &Rule, name: &ServiceName, service: &Service) -> Vec<Note> {
+fn check_service(rule: &Rule, name: &ServiceName, service: &Service) -> Vec<Reason> {
     let mut notes = Vec::new();
     if !service.keeps_traffic_local && service.ports.iter().any(|port| port.node_port.is_some()) {
-        notes.push(Note::new(
-            "node_port_balanced",
+        notes.push(Reason::new(
+            Code::NodePortBalanced,
             format!(
-                "kube-proxy sends outside callers of the node ports of service {name} to any node's agent; \
-                 set externalTrafficPolicy: Local, or make the Service headless"
-            ),
+                "kube-proxy sends outside callers of the node ports of service {name} to any node's agent"),
+"set externalTrafficPolicy: Local, or make the Service headless",
         ));
     }
     let missing: Vec<_> = (rule.ports.iter())
@@ -160,14 +192,14 @@ fn check_service(rule: &Rule, name: &ServiceName, service: &Service) -> Vec<Note
         .map(ToString::to_string)
         .collect();
     if !missing.is_empty() {
-        notes.push(Note::new(
-            "port_not_in_service",
+        notes.push(Reason::new(
+            Code::PortNotInService,
             format!(
-                "rule {} lists {}, which service {name} does not have, so it is not redirected; \
-                 add it to the Service, or list only the Service's ports",
+                "rule {} lists {}, which service {name} does not have, so it is not redirected",
                 rule.name,
                 missing.join(", ")
             ),
+            "add it to the Service, or list only the Service's ports",
         ));
     }
     notes

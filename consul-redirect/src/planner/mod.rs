@@ -3,6 +3,7 @@
 
 mod addresses;
 mod backend;
+mod facts;
 mod frontends;
 mod placement;
 #[cfg(test)]
@@ -10,70 +11,74 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+pub(crate) use facts::Facts;
 use ipnet::IpNet;
-use k8s_openapi::jiff::Timestamp;
-pub use placement::carry_over;
+pub(crate) use placement::carry_over;
 
 use self::{backend::Agents, frontends::Claim, placement::Placements};
-use crate::{
-    cluster::ApiServer,
-    model::{
-        plan::{Decision, Entry, Frontend, Note, Plan},
-        sandbox::Local,
-        view::View,
-    },
+use crate::model::{
+    plan::{Decision, Entry, Frontend, Plan},
+    reason::{Code, Reason},
     rules::{Protocol, Rule},
+    view::{ApiServer, View},
 };
 
 /// As many as the kernel's table holds.
-pub const MAX_FRONTENDS: usize = consul_redirect_ebpf::MAX_FRONTENDS;
+const MAX_FRONTENDS: usize = consul_redirect_ebpf::MAX_FRONTENDS;
 
-/// What the plan needs besides the cluster's objects.
-#[derive(Clone, Copy)]
-pub struct Facts<'a> {
-    pub api_server: ApiServer,
-    pub boot: Timestamp,
-    pub local: &'a Local,
-    pub last: Option<&'a Plan>,
-}
-
-/// Of two rules that claim one frontend, the one whose name sorts first has it.
-pub fn plan(rules: &[Rule], view: &View, facts: Facts<'_>) -> Plan {
+/// Of two rules that claim one frontend, one that lists the port has it, and then the one whose name
+/// sorts first.
+pub(crate) fn plan(rules: &[Rule], view: &View, facts: Facts<'_>) -> Plan {
     let mut rules: Vec<_> = rules.iter().collect();
     rules.sort_by_key(|rule| &rule.name);
 
-    let mut entries = BTreeMap::<Frontend, Entry>::new();
     let mut warnings = Vec::new();
-    let mut left_out = 0;
-    let node = addresses::own(&view.node, facts.local, &mut warnings);
+    let node = addresses::own(&view.node, facts, &mut warnings);
     let mut placements = Placements::new(view, facts);
-    for rule in rules {
-        let (claims, selector) = frontends::of(rule, &node, view, &mut warnings);
-        let agents = selector.map(|selector| {
-            Agents::find(rule.source.namespace(), &selector, view, &mut placements)
-        });
-        for claim in claims {
-            if let Some(holder) = entries.get(&claim.frontend) {
-                warnings.push(Note::new(
-                    "rule_conflict",
-                    format!(
-                        "rules {} and {} both claim {}, and {0} has it; remove the port from one",
-                        holder.rule, rule.name, claim.frontend
-                    ),
-                ));
-            } else if entries.len() == MAX_FRONTENDS {
-                left_out += 1;
+    let rules: Vec<_> = (rules.into_iter())
+        .map(|rule| {
+            let (claims, selector) = frontends::of(rule, &node, view, &mut warnings);
+            let agents = Agents::find(rule.source.namespace(), selector, view, &mut placements);
+            (rule, agents, claims)
+        })
+        .collect();
+    let mut claims: Vec<_> = (rules.iter())
+        .flat_map(|(rule, agents, claims)| claims.iter().map(move |claim| (*rule, agents, claim)))
+        .collect();
+    claims.sort_by_key(|(.., claim)| claim.is_implied);
+
+    let mut entries = BTreeMap::<Frontend, Entry>::new();
+    let mut left_out = 0;
+    for (rule, agents, claim) in claims {
+        if let Some(holder) = entries.get(&claim.frontend) {
+            let message = format!(
+                "rules {} and {} both claim {}, and {0} has it",
+                holder.rule, rule.name, claim.frontend
+            );
+            let fix = if claim.is_implied {
+                format!("list the ports of rule {}, or write `ports: []`", rule.name)
             } else {
-                let entry = entry(rule, &claim, agents.as_ref(), facts, &mut warnings);
-                entries.insert(claim.frontend, entry);
-            }
+                "remove the port from one".to_owned()
+            };
+            warnings.push(Reason::new(Code::RuleConflict, message, fix));
+        } else if entries.len() == MAX_FRONTENDS {
+            left_out += 1;
+        } else {
+            entries.insert(
+                claim.frontend,
+                entry(rule, claim, agents, facts, &mut warnings),
+            );
         }
     }
     if left_out > 0 {
         let message = format!(
-            "{left_out} frontends are beyond the limit of {MAX_FRONTENDS}, and are not served; list fewer ports"
+            "{left_out} frontends are beyond the limit of {MAX_FRONTENDS}, and are not served"
         );
-        warnings.push(Note::new("too_many_frontends", message));
+        warnings.push(Reason::new(
+            Code::TooManyFrontends,
+            message,
+            "list fewer ports",
+        ));
     }
     Plan {
         entries: entries.into_values().collect(),
@@ -85,26 +90,27 @@ pub fn plan(rules: &[Rule], view: &View, facts: Facts<'_>) -> Plan {
 fn entry(
     rule: &Rule,
     claim: &Claim,
-    agents: Result<&Agents<'_>, &Note>,
+    agents: &Agents<'_>,
     facts: Facts<'_>,
-    warnings: &mut Vec<Note>,
+    warnings: &mut Vec<Reason>,
 ) -> Entry {
     let frontend @ Frontend { address, protocol } = claim.frontend;
     let last = facts.last.and_then(|last| last.get(&frontend));
-    let is_declared = (agents.ok().and_then(|agents| agents.declare(claim)))
+    let is_declared = (agents.declare(claim))
         .unwrap_or(last.is_some_and(|last| last.rule == rule.name && last.is_declared));
 
     let ApiServer { ip, port } = facts.api_server;
     let is_api_server = protocol == Protocol::Tcp
         && address.port() == port
         && ip.is_none_or(|ip| ip == address.ip());
-    let decision = match agents {
-        _ if is_api_server => Decision::Leave(Note::new(
-            "api_server",
+    let decision = if is_api_server {
+        Decision::Leave(Reason::new(
+            Code::ApiServer,
             "the loader reaches the API server at this port",
-        )),
-        Ok(agents) => agents.decide(claim, is_declared, warnings),
-        Err(fault) => Decision::Refuse(fault.clone()),
+            "take the port out of the rule",
+        ))
+    } else {
+        agents.decide(claim, is_declared, warnings)
     };
     let same_family = |net: &&IpNet| net.addr().is_ipv4() == address.is_ipv4();
     Entry {

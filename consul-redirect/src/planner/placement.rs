@@ -12,7 +12,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use k8s_openapi::jiff::SignedDuration;
 
-use super::Facts;
+use super::facts::Facts;
 use crate::model::{
     plan::{AddressSource, Decision, Plan},
     sandbox::{Binding, Link, Local, Sandbox, Stamp, Veth},
@@ -26,7 +26,7 @@ const GONE: &str = "has lost its interface";
 const TAKEN: &str = "reports an IP that a later pod has";
 
 /// Where a pod is.
-pub struct Placement {
+pub(super) struct Placement {
     pub ips: Vec<IpAddr>,
     pub veth: Option<Veth>,
     pub source: AddressSource,
@@ -62,14 +62,14 @@ impl Placement {
 }
 
 /// Places pods, and collects the bindings for the next plan.
-pub struct Placements<'a> {
+pub(super) struct Placements<'a> {
     facts: Facts<'a>,
     bindings: BTreeMap<String, Binding>,
 }
 
 impl<'a> Placements<'a> {
     /// A pod keeps its binding while it exists, also if its labels leave a rule for a time.
-    pub fn new(view: &View, facts: Facts<'a>) -> Self {
+    pub(super) fn new(view: &View, facts: Facts<'a>) -> Self {
         let kept = (view.all_pods())
             .filter_map(|(_, pod)| facts.last?.bindings.get_key_value(&pod.uid))
             .map(|(uid, binding)| (uid.clone(), binding.clone()));
@@ -79,17 +79,17 @@ impl<'a> Placements<'a> {
         }
     }
 
-    pub fn into_bindings(self) -> BTreeMap<String, Binding> {
+    pub(super) fn into_bindings(self) -> BTreeMap<String, Binding> {
         self.bindings
     }
 
     /// Whether a pod that is no agent has a sandbox, or may soon have again.
-    pub fn has_address(&self, pod: &Pod) -> bool {
+    pub(super) fn has_address(&self, pod: &Pod) -> bool {
         !pod.finished && (!pod.ips.is_empty() || self.recorded(pod).is_some())
     }
 
     /// Where an agent is, or why it is nowhere. `others` are the pods that are not agents.
-    pub fn place(&mut self, pod: &Pod, others: &[&Pod]) -> Result<Placement, &'static str> {
+    pub(super) fn place(&mut self, pod: &Pod, others: &[&Pod]) -> Result<Placement, &'static str> {
         if pod.finished {
             return Err("has finished");
         }
@@ -212,7 +212,7 @@ fn still_there<'a>(bound: &Binding, local: &'a Local) -> Option<&'a Sandbox> {
 
 /// The last loader's plan, for as long as there is no view: the same pods, where the node now has
 /// them. A backend whose veth has gone keeps that veth, by which the kernel refuses its calls.
-pub fn carry_over(last: &Plan, local: &Local) -> Plan {
+pub(crate) fn carry_over(last: &Plan, local: &Local) -> Plan {
     let mut plan = last.clone();
     for entry in &mut plan.entries {
         let Decision::Redirect(backend) = &mut entry.decision else {

@@ -10,25 +10,26 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     os::fd::{AsFd as _, BorrowedFd},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use anyhow::{Context as _, Result};
-use rustix::fs::inotify::WatchFlags;
 
+use super::Attach;
 use crate::{
-    datapath::{
-        Repair, Repairs,
+    bpf::{
         link::{self, Link},
         object::Program,
         pins::{self, Pinned, Pins},
+        repairs::{Repair, Repairs},
         sys::{self, Anchor, AttachType},
     },
-    node::{Cgroup, DirectoryWatch},
+    model::reason::{Code, Reason},
+    node::Cgroup,
 };
 
 /// In the order of attachment, so that no socket is redirected before its peer can be restored.
-pub const HOOKS: [(&str, AttachType); 4] = [
+const HOOKS: [(&str, AttachType); 4] = [
     ("getpeername4", AttachType::BPF_CGROUP_INET4_GETPEERNAME),
     ("getpeername6", AttachType::BPF_CGROUP_INET6_GETPEERNAME),
     ("connect4", AttachType::BPF_CGROUP_INET4_CONNECT),
@@ -38,22 +39,81 @@ pub const HOOKS: [(&str, AttachType); 4] = [
 /// One of something for each of [`HOOKS`].
 type PerHook<T> = [T; HOOKS.len()];
 
-pub struct CgroupHooks {
+/// The root has its turn last, so that release 0.1.0's links serve the children until ours do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Site {
+    Root,
+    Child { id: u64 },
+}
+
+pub(crate) struct Cgroups {
     pins: Pins,
     root: Cgroup,
     /// The last loader's root, if it had another.
     former_root: Option<Cgroup>,
     root_programs: PerHook<(Pinned, u32)>,
     child_programs: PerHook<Program>,
-    children: BTreeMap<u64, PerHook<Link>>,
-    /// The children that could not be hooked, and why.
-    faults: BTreeMap<PathBuf, String>,
-    watch: Option<DirectoryWatch>,
-    is_attached: bool,
+    /// As last listed, by ID.
+    children: BTreeMap<u64, PathBuf>,
 }
 
-impl CgroupHooks {
-    pub fn new(
+impl Attach for Cgroups {
+    type Site = Site;
+    /// The root has none.
+    type Held = Vec<Link>;
+
+    fn prepare(&self, site: Site) -> Vec<Link> {
+        let Site::Child { id } = site else {
+            return Vec::new();
+        };
+        let link = |(name, attach_type)| Link::new(child_pin(&self.pins, id, name), attach_type);
+        HOOKS.map(link).into()
+    }
+
+    fn ensure(
+        &mut self,
+        site: Site,
+        links: &mut Vec<Link>,
+        was_attached: bool,
+        repairs: &mut Repairs,
+    ) -> Result<()> {
+        let Site::Child { id } = site else {
+            return self.ensure_root(was_attached, repairs);
+        };
+        for (link, program) in links.iter_mut().zip(&self.child_programs) {
+            let create = |attach_type| {
+                let cgroup = std::fs::File::open(&self.children[&id])?;
+                sys::link_to_cgroup(program.as_fd(), cgroup.as_fd(), attach_type)
+            };
+            link.ensure(Anchor::Cgroup { id }, program, repairs, create)?;
+        }
+        Ok(())
+    }
+
+    fn explain(&self, site: Site, error: &anyhow::Error) -> Option<Reason> {
+        const FIX: &str = "detach the program that holds that cgroup's hooks for itself alone";
+
+        let Site::Child { id } = site else {
+            return Some(Reason::from_error(Code::ApplyFailed, error, FIX));
+        };
+        let path = self.children.get(&id).filter(|path| path.exists())?;
+        let context = format!(
+            "{} is served only while nothing detaches the root cgroup's programs",
+            path.display()
+        );
+        Some(Reason::from_error(Code::CgroupNotHooked, error, FIX).within(context))
+    }
+
+    fn remove(&mut self, site: Site) -> Result<()> {
+        match site {
+            Site::Root => remove_from_root(&self.pins, Some(&self.root)),
+            Site::Child { id } => unhook_child(&self.pins, id),
+        }
+    }
+}
+
+impl Cgroups {
+    pub(crate) fn new(
         pins: &Pins,
         root: Cgroup,
         former_root: Option<Cgroup>,
@@ -73,86 +133,30 @@ impl CgroupHooks {
             root_programs,
             child_programs,
             children: BTreeMap::new(),
-            faults: BTreeMap::new(),
-            watch: None,
-            is_attached: false,
         }
     }
 
-    pub fn root(&self) -> &Cgroup {
+    pub(crate) fn root(&self) -> &Cgroup {
         &self.root
     }
 
-    pub fn is_attached(&self) -> bool {
-        self.is_attached
-    }
-
-    pub fn faults(&self) -> &BTreeMap<PathBuf, String> {
-        &self.faults
-    }
-
-    /// Completes when a child may have come or gone.
-    pub async fn changed(&self) {
-        DirectoryWatch::ready(self.watch.as_ref()).await;
-    }
-
-    /// Attaches whatever is not attached, and then removes what earlier loaders left.
-    pub fn ensure(&mut self, repairs: &mut Repairs) -> Result<()> {
-        self.root = Cgroup::open(&self.root.path)?;
-        // Without a watch, the next audit finds a new child.
-        if self.watch.as_ref().and_then(DirectoryWatch::take).is_none() {
-            let events = WatchFlags::CREATE | WatchFlags::DELETE;
-            self.watch = DirectoryWatch::new(&self.root.path, events).ok();
+    /// The root as it is now, and its children. A root that was removed has none.
+    pub(crate) fn list(&mut self) -> Result<BTreeSet<Site>> {
+        self.children.clear();
+        if let Ok(root) = Cgroup::open(&self.root.path) {
+            self.children = root.children()?;
+            self.root = root;
         }
-        self.ensure_children(repairs)?;
-        self.ensure_root(repairs)?;
-        if !self.is_attached {
-            remove_released_links(&self.pins)?;
-            self.is_attached = true;
-        }
-        Ok(())
-    }
-
-    fn ensure_children(&mut self, repairs: &mut Repairs) -> Result<()> {
-        let wanted = self.root.children()?;
-        let mut known: BTreeSet<_> = self.children.keys().copied().collect();
-        if !self.is_attached {
-            known.extend(pinned_children(&self.pins)?);
-        }
-        self.faults.clear();
-        for (&id, path) in &wanted {
-            match self.ensure_child(id, path, repairs) {
-                Err(error) if path.exists() => {
-                    self.faults.insert(path.clone(), format!("{error:#}"));
-                }
-                _ => {}
-            }
-        }
-        for id in known.into_iter().filter(|id| !wanted.contains_key(id)) {
-            unhook_child(&self.pins, id)?;
-            self.children.remove(&id);
-        }
-        Ok(())
-    }
-
-    fn ensure_child(&mut self, id: u64, path: &Path, repairs: &mut Repairs) -> Result<()> {
-        let links = self.children.entry(id).or_insert_with(|| {
-            HOOKS.map(|(name, attach_type)| Link::new(child_pin(&self.pins, id, name), attach_type))
-        });
-        for (link, program) in links.iter_mut().zip(&self.child_programs) {
-            let create = |attach_type| {
-                let cgroup = std::fs::File::open(path)?;
-                sys::link_to_cgroup(program.as_fd(), cgroup.as_fd(), attach_type)
-            };
-            link.ensure(Anchor::Cgroup { id }, program, repairs, create)?;
-        }
-        Ok(())
+        let children = self.children.keys().map(|&id| Site::Child { id });
+        Ok(children.chain([Site::Root]).collect())
     }
 
     /// A program is pinned before it is attached, and unpinned after it is detached. So after a kill
     /// at any step, the next loader has a pin of every program that is on the root.
-    fn ensure_root(&mut self, repairs: &mut Repairs) -> Result<()> {
-        let mut was_swept = false;
+    fn ensure_root(&mut self, was_attached: bool, repairs: &mut Repairs) -> Result<()> {
+        // A cgroup that was removed still takes programs through its descriptor.
+        self.root = Cgroup::open(&self.root.path)?;
+        let mut was_detached = false;
         for ((name, attach_type), (program, id)) in HOOKS.into_iter().zip(&mut self.root_programs) {
             if program.ensure()? {
                 repairs.note(
@@ -161,7 +165,7 @@ impl CgroupHooks {
                 );
             }
             let mut earlier = BTreeMap::new();
-            if !self.is_attached {
+            if !was_attached {
                 earlier = pinned_root_programs(&self.pins, name)?;
                 earlier.remove(id);
             }
@@ -174,20 +178,23 @@ impl CgroupHooks {
                 sys::attach_to_cgroup(hook, program.as_fd(), replaced).with_context(|| {
                     format!("cannot attach {name} to {}", self.root.path.display())
                 })?;
-                was_swept = self.is_attached;
+                was_detached = was_attached;
             }
             let roots = self.former_root.iter().chain([&self.root]);
             remove_root_programs(earlier, attach_type, roots)?;
         }
-        if was_swept {
+        if was_detached {
             let damage = format_args!("the root cgroup's programs were detached, as by Cilium");
             repairs.note(Repair::Link, damage);
+        }
+        if !was_attached {
+            remove_released_links(&self.pins)?;
         }
         Ok(())
     }
 
     /// The IDs of other programs on our hooks.
-    pub fn others(&self) -> Result<BTreeSet<u32>> {
+    pub(crate) fn others(&self) -> Result<BTreeSet<u32>> {
         let mut others = programs_under(&self.root)?;
         others.retain(|id| {
             self.child_programs.iter().all(|own| own.id != *id)
@@ -197,7 +204,7 @@ impl CgroupHooks {
     }
 
     /// Whether on some child another program sees a `connect` before ours does.
-    pub fn is_preceded(&self) -> bool {
+    pub(crate) fn is_preceded(&self) -> bool {
         let children = self.root.open_children().unwrap_or_default();
         let connects = || HOOKS.iter().zip(&self.child_programs).skip(2);
         children.iter().any(|child| {
@@ -210,7 +217,7 @@ impl CgroupHooks {
 }
 
 /// The IDs of all programs on [`HOOKS`] of a root cgroup and of its children.
-pub fn programs_under(root: &Cgroup) -> Result<BTreeSet<u32>> {
+pub(crate) fn programs_under(root: &Cgroup) -> Result<BTreeSet<u32>> {
     let children = root.open_children()?;
     let hooks = (children.iter().chain([root]))
         .flat_map(|cgroup| HOOKS.map(|(_, attach_type)| (cgroup.as_fd(), attach_type)));
@@ -218,14 +225,14 @@ pub fn programs_under(root: &Cgroup) -> Result<BTreeSet<u32>> {
 }
 
 /// Detaches a program from whichever hook of the root it is plainly attached to, if any.
-pub fn detach_from_root(root: &Cgroup, program: BorrowedFd<'_>) {
+pub(crate) fn detach_from_root(root: &Cgroup, program: BorrowedFd<'_>) {
     for (_, attach_type) in HOOKS {
         let _ = sys::detach_from_cgroup((root.as_fd(), attach_type), program);
     }
 }
 
 /// Whether the pinned programs see the calls of every pod. Without `root`, the pins alone tell.
-pub fn is_attached(pins: &Pins, root: Option<&Cgroup>) -> bool {
+pub(crate) fn is_attached(pins: &Pins, root: Option<&Cgroup>) -> bool {
     let has_child = |id: u64| linked_cgroup(|name| child_pin(pins, id, name)) == Some(id);
     let Some(root) = root else {
         return pinned_children(pins).is_ok_and(|ids| ids.into_iter().any(has_child));
@@ -242,23 +249,25 @@ pub fn is_attached(pins: &Pins, root: Option<&Cgroup>) -> bool {
 }
 
 /// The ID of the cgroup that release 0.1.0's links are all attached to.
-pub fn released_root(pins: &Pins) -> Option<u64> {
+pub(crate) fn released_root(pins: &Pins) -> Option<u64> {
     linked_cgroup(|name| pins.links().join(name))
 }
 
 fn linked_cgroup(pin: impl Fn(&str) -> PathBuf) -> Option<u64> {
-    let [first, rest @ ..] = HOOKS.map(|(name, _)| {
-        let link = Pinned::open(&pin(name)).ok()??;
-        match sys::link_info(link.as_fd()).ok()?.anchor? {
-            Anchor::Cgroup { id } => Some(id),
-            Anchor::Interface { .. } => None,
-        }
+    let [first, rest @ ..] = HOOKS.map(|(name, _)| match link::anchor(&pin(name))? {
+        Anchor::Cgroup { id } => Some(id),
+        Anchor::Interface { .. } => None,
     });
     first.filter(|_| rest.iter().all(|&other| other == first))
 }
 
 /// Without `root`, its programs stay attached, and do nothing once the maps are unpinned.
-pub fn remove_all(pins: &Pins, root: Option<&Cgroup>) -> Result<()> {
+pub(crate) fn remove_all(pins: &Pins, root: Option<&Cgroup>) -> Result<()> {
+    remove_from_root(pins, root)?;
+    (pinned_children(pins)?.into_iter()).try_for_each(|id| unhook_child(pins, id))
+}
+
+fn remove_from_root(pins: &Pins, root: Option<&Cgroup>) -> Result<()> {
     remove_released_links(pins)?;
     for (name, attach_type) in HOOKS.into_iter().rev() {
         remove_root_programs(
@@ -267,7 +276,7 @@ pub fn remove_all(pins: &Pins, root: Option<&Cgroup>) -> Result<()> {
             root.into_iter(),
         )?;
     }
-    (pinned_children(pins)?.into_iter()).try_for_each(|id| unhook_child(pins, id))
+    Ok(())
 }
 
 fn remove_released_links(pins: &Pins) -> Result<()> {
@@ -282,7 +291,7 @@ fn child_pin(pins: &Pins, id: u64, hook: &str) -> PathBuf {
     pins.cgroups().join(format!("{id}-{hook}"))
 }
 
-fn pinned_children(pins: &Pins) -> Result<BTreeSet<u64>> {
+pub(crate) fn pinned_children(pins: &Pins) -> Result<BTreeSet<u64>> {
     pins::numbers_in(&pins.cgroups())
 }
 
@@ -311,7 +320,7 @@ fn remove_root_programs<'a>(
 ) -> Result<()> {
     programs.into_values().try_for_each(|program| {
         for root in roots.clone() {
-            // It may have been replaced, or swept.
+            // It may have been replaced, or detached by Cilium.
             let _ = sys::detach_from_cgroup((root.as_fd(), attach_type), program.as_fd());
         }
         pins::remove_file(program.path())

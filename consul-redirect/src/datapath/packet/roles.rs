@@ -7,31 +7,20 @@ use std::{
 
 use consul_redirect_ebpf::{Interface, Role};
 use glob::Pattern;
-use serde::{Deserialize, Serialize};
 
-use crate::node::devices::{Device, Devices, Kind};
+use crate::{
+    datapath::hooks::tc::Attachment,
+    model::checkpoint::InterfaceRole,
+    node::devices::{Device, Devices, Kind},
+};
 
-#[derive(clap::Args, Clone, Debug, Default)]
-pub struct InterfaceOptions {
-    /// The interfaces of this node's pods, for the packet path. Repeatable [default: found]
-    #[arg(long, value_name = "GLOB", value_delimiter = ',')]
-    pod_interfaces: Vec<Pattern>,
-
-    /// Interfaces that lead outside, whatever else they look like. Repeatable [default: found]
-    #[arg(long, value_name = "GLOB", value_delimiter = ',')]
-    uplinks: Vec<Pattern>,
-
-    /// How the packet path is attached
-    #[arg(long, value_name = "HOW", default_value = "auto")]
-    pub(super) tc_attach: super::hooks::Attachment,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum InterfaceRole {
-    Pod,
-    Outside,
-    Node,
+#[derive(Clone, Debug, Default)]
+pub(crate) struct InterfaceOptions {
+    /// If empty, they are found.
+    pub pod_interfaces: Vec<Pattern>,
+    /// Beside those that are found.
+    pub uplinks: Vec<Pattern>,
+    pub attachment: Attachment,
 }
 
 impl From<Role> for InterfaceRole {
@@ -45,7 +34,7 @@ impl From<Role> for InterfaceRole {
 }
 
 /// The interfaces to hook, and the bridges, which are not hooked but are where pods are routed to.
-pub fn assign(
+pub(super) fn assign(
     devices: &Devices,
     node: &BTreeSet<IpAddr>,
     options: &InterfaceOptions,

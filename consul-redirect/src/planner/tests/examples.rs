@@ -1,15 +1,15 @@
 use super::*;
 use crate::{
+    model::rules::{Protocol, TargetPort},
     model::{
         plan::{Decision, Entry, Plan},
-        view::{Service, ServicePort},
+        view::{ContainerPort, Service, ServicePort},
     },
     planner::{self, MAX_FRONTENDS},
-    rules::{self, Protocol, TargetPort},
 };
 
 fn plan(rules: &str, view: &View) -> Plan {
-    planner::plan(&rules::parse(rules).unwrap(), view, facts())
+    planner::plan(&config::parse(rules).unwrap(), view, facts())
 }
 
 /// Each frontend, with its backend's address or its reason's code.
@@ -23,10 +23,10 @@ fn outline(plan: &Plan) -> Vec<String> {
     plan.entries.iter().map(line).collect()
 }
 
-fn warnings(plan: &Plan) -> Vec<&str> {
+fn warnings(plan: &Plan) -> Vec<String> {
     plan.warnings
         .iter()
-        .map(|note| note.code.as_str())
+        .map(|note| note.code.to_string())
         .collect()
 }
 
@@ -80,7 +80,7 @@ fn equal_frontends_of_one_rule_merge_without_a_conflict() {
         &with_service(&[(8501, Some(8501))]),
     );
     assert_eq!(plan.entries.len(), 2);
-    assert!(!warnings(&plan).contains(&"rule_conflict"));
+    assert!(!warnings(&plan).contains(&"rule_conflict".to_owned()));
 }
 
 #[test]
@@ -102,6 +102,38 @@ fn a_missing_service_leaves_the_listed_ports_refused() {
         &with_service(&[]),
     );
     assert_eq!(outline(&plan), ["10.0.0.1:8501/tcp no_service"]);
+}
+
+#[test]
+fn a_service_rules_default_port_loses_every_conflict() {
+    for service in ["consul/missing", "consul/client"] {
+        let rules = format!("[{{name: a, service: {service}}}, {{name: b, ports: [8501]}}]");
+        // As `validate` prints them and the checkpoint holds them.
+        let rules = config::to_yaml(&config::parse(&rules).unwrap()).unwrap();
+        let mut view = with_service(&[(8501, None), (8502, None)]);
+        let port = ContainerPort {
+            name: None,
+            number: 8502,
+            protocol: Protocol::Tcp,
+            host_port: Some(8502),
+            host_ip: None,
+        };
+        let holder = Pod {
+            labels: Labels::new(),
+            ports: vec![port],
+            ..agent("holder", "10.1.0.3")
+        };
+        view.pods
+            .insert("other".parse().unwrap(), vec![Arc::new(holder)]);
+
+        let outline = outline(&plan(&rules, &view));
+        for line in [
+            "10.0.0.1:8501/tcp 10.1.0.2:8501",
+            "10.0.0.1:8502/tcp host_port_held",
+        ] {
+            assert!(outline.contains(&line.to_owned()), "{outline:?}");
+        }
+    }
 }
 
 #[test]
@@ -149,7 +181,7 @@ fn an_agent_whose_ip_a_later_pod_reports_is_left_out() {
 
 #[test]
 fn an_api_server_that_is_dialled_by_name_keeps_its_port_at_every_address() {
-    let rules = rules::parse("[{name: a, ports: [443]}]").unwrap();
+    let rules = config::parse("[{name: a, ports: [443]}]").unwrap();
     let facts = Facts {
         api_server: ApiServer {
             ip: None,
@@ -176,6 +208,6 @@ fn frontends_beyond_the_kernels_table_are_reported() {
     );
     assert_eq!(
         (plan.entries.len(), warnings(&plan)),
-        (MAX_FRONTENDS, vec!["too_many_frontends"])
+        (MAX_FRONTENDS, vec!["too_many_frontends".into()])
     );
 }

@@ -10,12 +10,12 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::Facts;
 use crate::{
-    cluster::ApiServer,
+    config,
     model::{
+        rules::Labels,
         sandbox::Local,
-        view::{Node, Pod, View},
+        view::{ApiServer, Node, Pod, View},
     },
-    rules::Labels,
 };
 
 const NODE_V4: &str = "10.0.0.1";

@@ -6,7 +6,7 @@ use crate::{
         plan::Plan,
         sandbox::{Owner, Sandbox, Veth},
     },
-    planner, rules,
+    planner,
 };
 
 const X: &str = "10.1.0.2";
@@ -59,7 +59,7 @@ impl History {
     /// address and veth, with 0 for none.
     #[track_caller]
     fn expect(&mut self, leads_to: Option<(&str, u32)>) -> &mut Self {
-        let rules = rules::parse("[{name: a, ports: [8501]}]").unwrap();
+        let rules = config::parse("[{name: a, ports: [8501]}]").unwrap();
         let pods = self.others.iter().chain([&self.agent]);
         let view = view(&[NODE_V4], pods.map(|pod| ("consul", pod.clone())));
         for _ in 0..2 {

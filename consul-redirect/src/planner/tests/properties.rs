@@ -2,12 +2,13 @@ use proptest::{collection::vec, option, prelude::*, sample::select, test_runner:
 
 use super::*;
 use crate::{
+    model::rules::{Protocol, Rule, Source},
     model::{
         plan::{Decision, Entry, Plan},
+        reason::Code,
         view::ContainerPort,
     },
     planner::{self, placement::BOOT_MARGIN},
-    rules::{self, Protocol, Rule, Source},
 };
 
 const NAMESPACES: [&str; 2] = ["consul", "other"];
@@ -75,7 +76,7 @@ fn any_rules() -> impl Strategy<Value = Vec<Rule>> {
         let line = |(n, (namespace, component, ports))| {
             format!("- {{name: r{n}, namespace: {namespace}, selector: component={component}, ports: {ports:?}}}\n")
         };
-        rules::parse(&rules.into_iter().enumerate().map(line).collect::<String>()).unwrap()
+        config::parse(&rules.into_iter().enumerate().map(line).collect::<String>()).unwrap()
     })
 }
 
@@ -159,7 +160,7 @@ proptest! {
         }
         let found: Vec<_> = plan.entries.iter().map(|entry| (entry.frontend.address, &entry.rule)).collect();
         prop_assert_eq!(found, expected);
-        prop_assert_eq!(plan.warnings.iter().filter(|note| note.code == "rule_conflict").count(), conflicts);
+        prop_assert_eq!(plan.warnings.iter().filter(|note| note.code == Code::RuleConflict).count(), conflicts);
     }
 
     #[test]

@@ -1,0 +1,92 @@
+//! A pinned link, kept attached to one place with the current program.
+
+use std::{
+    io,
+    os::fd::{AsFd as _, OwnedFd},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, Result};
+
+use super::{
+    object::Program,
+    pins::{self, Pinned},
+    repairs::{Repair, Repairs},
+    sys::{self, Anchor, AttachType},
+};
+
+pub(crate) struct Link {
+    path: PathBuf,
+    attach_type: AttachType,
+    held: Option<Pinned>,
+}
+
+impl Link {
+    pub(crate) fn new(path: PathBuf, attach_type: AttachType) -> Self {
+        Self {
+            path,
+            attach_type,
+            held: None,
+        }
+    }
+
+    /// Takes over the link that an earlier loader pinned, or makes one with `create`.
+    ///
+    /// A new link dies with this process until it is pinned, so no kill leaves a duplicate.
+    pub(crate) fn ensure(
+        &mut self,
+        anchor: Anchor,
+        program: &Program,
+        repairs: &mut Repairs,
+        create: impl FnOnce(AttachType) -> io::Result<OwnedFd>,
+    ) -> Result<()> {
+        let is_audit = self.held.is_some();
+        if !is_audit {
+            self.held = Pinned::open(&self.path)?;
+        }
+        let name = self.path.display();
+        if let Some(link) = &mut self.held {
+            let info =
+                sys::link_info(link.as_fd()).with_context(|| format!("cannot inspect {name}"))?;
+            if info.anchor == Some(anchor) && info.attach_type == self.attach_type as u32 {
+                if info.program_id != program.id {
+                    sys::update_link(link.as_fd(), program.as_fd())
+                        .with_context(|| format!("BPF_LINK_UPDATE of {name} failed"))?;
+                    if is_audit {
+                        repairs.note(Repair::Link, format_args!("{name} had another program"));
+                    }
+                }
+                if link.ensure()? {
+                    repairs.note(Repair::Pin, format_args!("{name} was removed"));
+                }
+                return Ok(());
+            }
+        }
+
+        let created = create(self.attach_type)
+            .with_context(|| format!("BPF_LINK_CREATE for {name} failed"))?;
+        let mut link = Pinned::new(created, self.path.clone());
+        link.ensure()?;
+        if let Some(old) = self.held.replace(link) {
+            let _ = sys::detach_link(old.as_fd());
+            repairs.note(Repair::Link, format_args!("{name} was detached"));
+        }
+        Ok(())
+    }
+}
+
+/// What the link at `path` is attached to, if there is one and it is.
+pub(crate) fn anchor(path: &Path) -> Option<Anchor> {
+    sys::link_info(Pinned::open(path).ok()??.as_fd())
+        .ok()?
+        .anchor
+}
+
+/// Detaches and unpins the link at `path`, if there is one.
+pub(crate) fn remove(path: &Path) -> Result<()> {
+    if let Some(link) = Pinned::open(path)? {
+        // Unpinning alone would detach it only later, and not at all while someone holds it.
+        let _ = sys::detach_link(link.as_fd());
+    }
+    pins::remove_file(path)
+}

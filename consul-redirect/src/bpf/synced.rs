@@ -1,0 +1,148 @@
+//! Brings a kernel map to a wanted content, by difference.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result};
+use aya::{
+    Pod,
+    maps::{HashMap, LpmTrie, MapData, MapError, PerCpuHashMap, PerCpuValues, lpm_trie::Key},
+    util::nr_cpus,
+};
+
+use super::repairs::{Repair, Repairs};
+
+/// The three things that a [`SyncedMap`] does to a map.
+pub(crate) trait Store {
+    type Key: Copy + Ord;
+    type Value: Copy + PartialEq;
+
+    fn read(&self) -> Result<BTreeMap<Self::Key, Self::Value>, MapError>;
+    fn put(&mut self, key: Self::Key, value: Self::Value) -> Result<(), MapError>;
+    fn delete(&mut self, key: Self::Key) -> Result<(), MapError>;
+}
+
+/// A map, and what it is believed to hold.
+pub(crate) struct SyncedMap<S: Store> {
+    name: &'static str,
+    store: S,
+    known: BTreeMap<S::Key, S::Value>,
+}
+
+impl<S: Store> SyncedMap<S> {
+    pub(crate) fn new(name: &'static str, store: S) -> Result<Self> {
+        let known = read(name, &store)?;
+        Ok(Self { name, store, known })
+    }
+
+    pub(crate) fn get(&self, key: &S::Key) -> Option<&S::Value> {
+        self.known.get(key)
+    }
+
+    /// Notes a repair if someone else has changed the map. The next write puts it right.
+    pub(crate) fn audit(&mut self, repairs: &mut Repairs) -> Result<()> {
+        let actual = read(self.name, &self.store)?;
+        if std::mem::replace(&mut self.known, actual) != self.known {
+            repairs.note(Repair::Entry, format_args!("map {} was altered", self.name));
+        }
+        Ok(())
+    }
+
+    /// Writes each entry that differs, in one update each.
+    pub(crate) fn write(&mut self, wanted: &BTreeMap<S::Key, S::Value>) -> Result<()> {
+        for (&key, &value) in wanted {
+            if self.known.get(&key) != Some(&value) {
+                self.store
+                    .put(key, value)
+                    .with_context(|| format!("cannot write to map {}", self.name))?;
+                self.known.insert(key, value);
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes each entry that is not wanted.
+    pub(crate) fn prune<V>(&mut self, wanted: &BTreeMap<S::Key, V>) -> Result<()> {
+        let unwanted: Vec<_> = self
+            .known
+            .keys()
+            .filter(|key| !wanted.contains_key(key))
+            .copied()
+            .collect();
+        for key in unwanted {
+            match self.store.delete(key) {
+                Err(error) if !is_absent(&error) => {
+                    return Err(error)
+                        .with_context(|| format!("cannot delete from map {}", self.name));
+                }
+                _ => self.known.remove(&key),
+            };
+        }
+        Ok(())
+    }
+}
+
+fn read<S: Store>(name: &str, store: &S) -> Result<BTreeMap<S::Key, S::Value>> {
+    store
+        .read()
+        .with_context(|| format!("cannot read map {name}"))
+}
+
+fn is_absent(error: &MapError) -> bool {
+    matches!(error, MapError::SyscallError(call) if call.io_error.kind() == std::io::ErrorKind::NotFound)
+}
+
+impl<K: Pod + Ord, V: Pod + PartialEq> Store for HashMap<MapData, K, V> {
+    type Key = K;
+    type Value = V;
+
+    fn read(&self) -> Result<BTreeMap<K, V>, MapError> {
+        self.iter().collect()
+    }
+
+    fn put(&mut self, key: K, value: V) -> Result<(), MapError> {
+        self.insert(key, value, 0)
+    }
+
+    fn delete(&mut self, key: K) -> Result<(), MapError> {
+        self.remove(&key)
+    }
+}
+
+/// Only the keys are ours. The programs count in the values.
+impl<K: Pod + Ord, V: Pod + Default> Store for PerCpuHashMap<MapData, K, V> {
+    type Key = K;
+    type Value = ();
+
+    fn read(&self) -> Result<BTreeMap<K, ()>, MapError> {
+        self.keys().map(|key| Ok((key?, ()))).collect()
+    }
+
+    fn put(&mut self, key: K, (): ()) -> Result<(), MapError> {
+        let cpus = nr_cpus().map_err(|(_, error)| error)?;
+        self.insert(key, PerCpuValues::try_from(vec![V::default(); cpus])?, 0)
+    }
+
+    fn delete(&mut self, key: K) -> Result<(), MapError> {
+        self.remove(&key)
+    }
+}
+
+/// A set of prefixes, each as its data and its length in bits.
+impl<K: Pod + Ord> Store for LpmTrie<MapData, K, u8> {
+    type Key = (K, u32);
+    type Value = ();
+
+    fn read(&self) -> Result<BTreeMap<(K, u32), ()>, MapError> {
+        self.keys()
+            .map(|key| key.map(|key| ((key.data(), key.prefix_len()), ())))
+            .collect()
+    }
+
+    fn put(&mut self, (data, bits): (K, u32), (): ()) -> Result<(), MapError> {
+        self.insert(&Key::new(bits, data), 1, 0)
+    }
+
+    fn delete(&mut self, (data, bits): (K, u32)) -> Result<(), MapError> {
+        self.remove(&Key::new(bits, data))
+    }
+}

@@ -1,0 +1,330 @@
+//! The `bpf` commands that aya 0.14 does not offer: it cannot update, detach or inspect a pinned
+//! link, nor replace or detach a program that another process attached.
+
+use std::{
+    ffi::CString,
+    io, mem,
+    os::{
+        fd::{AsRawFd as _, BorrowedFd, FromRawFd as _, OwnedFd},
+        unix::ffi::OsStrExt as _,
+    },
+    path::Path,
+};
+
+pub(crate) use aya_obj::generated::bpf_attach_type as AttachType;
+use aya_obj::generated::{
+    BPF_F_ALLOW_MULTI, BPF_F_BEFORE, BPF_F_REPLACE, bpf_attr, bpf_cmd, bpf_link_info, bpf_link_type,
+};
+
+/// What a link is attached to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Anchor {
+    Cgroup { id: u64 },
+    Interface { index: u32 },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LinkInfo {
+    pub program_id: u32,
+    /// `None` once the link is detached, or its cgroup or interface is gone.
+    pub anchor: Option<Anchor>,
+    pub attach_type: u32,
+}
+
+/// Runs `command` on a zeroed attribute that `fill` has filled in.
+///
+/// # Safety
+///
+/// Pointers that `fill` stores must be valid for what the command does with them.
+unsafe fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<i32> {
+    // SAFETY: by the caller's promise.
+    unsafe { bpf_with_result(command, fill) }.map(|(result, _)| result)
+}
+
+/// Like [`bpf`], with the attribute as the kernel has left it.
+unsafe fn bpf_with_result(
+    command: bpf_cmd,
+    fill: impl FnOnce(&mut bpf_attr),
+) -> io::Result<(i32, bpf_attr)> {
+    // SAFETY: the attribute is a union of integers.
+    let mut attr: bpf_attr = unsafe { mem::zeroed() };
+    fill(&mut attr);
+    // SAFETY: the size is the attribute's, and the caller vouches for its pointers.
+    match unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            command as i32,
+            &raw mut attr,
+            size_of::<bpf_attr>(),
+        )
+    } {
+        -1 => Err(io::Error::last_os_error()),
+        result => Ok((result as i32, attr)),
+    }
+}
+
+fn raw(fd: BorrowedFd<'_>) -> u32 {
+    fd.as_raw_fd().cast_unsigned()
+}
+
+pub(crate) fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: `path` outlives the call.
+    unsafe {
+        bpf(bpf_cmd::BPF_OBJ_PIN, |attr| {
+            attr.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+            attr.__bindgen_anon_4.bpf_fd = raw(object);
+        })
+    }
+    .map(drop)
+}
+
+/// `None` if nothing is pinned there.
+pub(crate) fn open_pin(path: &Path) -> io::Result<Option<OwnedFd>> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: `path` outlives the call, and the result is a new descriptor.
+    let opened = unsafe {
+        bpf(bpf_cmd::BPF_OBJ_GET, |attr| {
+            attr.__bindgen_anon_4.pathname = path.as_ptr() as u64
+        })
+        .map(|fd| OwnedFd::from_raw_fd(fd))
+    };
+    match opened {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn create_link(
+    program: BorrowedFd<'_>,
+    target: u32,
+    attach_type: AttachType,
+    flags: u32,
+) -> io::Result<OwnedFd> {
+    // SAFETY: there are no pointers, and the result is a new descriptor.
+    unsafe {
+        bpf(bpf_cmd::BPF_LINK_CREATE, |attr| {
+            attr.link_create.__bindgen_anon_1.prog_fd = raw(program);
+            attr.link_create.__bindgen_anon_2.target_fd = target;
+            attr.link_create.attach_type = attach_type as u32;
+            attr.link_create.flags = flags;
+        })
+        .map(|fd| OwnedFd::from_raw_fd(fd))
+    }
+}
+
+/// Links stand beside the cgroup's other programs.
+pub(crate) fn link_to_cgroup(
+    program: BorrowedFd<'_>,
+    cgroup: BorrowedFd<'_>,
+    attach_type: AttachType,
+) -> io::Result<OwnedFd> {
+    create_link(program, raw(cgroup), attach_type, 0)
+}
+
+/// Attaches with tcx, ahead of the interface's other programs.
+pub(crate) fn link_to_interface(
+    program: BorrowedFd<'_>,
+    ifindex: u32,
+    attach_type: AttachType,
+) -> io::Result<OwnedFd> {
+    create_link(program, ifindex, attach_type, BPF_F_BEFORE)
+}
+
+/// Swaps the link's program, with no moment at which neither runs.
+pub(crate) fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: there are no pointers.
+    unsafe {
+        bpf(bpf_cmd::BPF_LINK_UPDATE, |attr| {
+            attr.link_update.link_fd = raw(link);
+            attr.link_update.__bindgen_anon_1.new_prog_fd = raw(program);
+        })
+    }
+    .map(drop)
+}
+
+/// Detaches now, whoever else holds the link.
+pub(crate) fn detach_link(link: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: there are no pointers.
+    unsafe {
+        bpf(bpf_cmd::BPF_LINK_DETACH, |attr| {
+            attr.link_detach.link_fd = raw(link)
+        })
+    }
+    .map(drop)
+}
+
+/// Needs `CAP_SYS_ADMIN`.
+pub(crate) fn link_by_id(id: u32) -> io::Result<OwnedFd> {
+    // SAFETY: there are no pointers, and the result is a new descriptor.
+    unsafe {
+        bpf(bpf_cmd::BPF_LINK_GET_FD_BY_ID, |attr| {
+            attr.__bindgen_anon_6.__bindgen_anon_1.link_id = id
+        })
+        .map(|fd| OwnedFd::from_raw_fd(fd))
+    }
+}
+
+fn change_cgroup(
+    command: bpf_cmd,
+    (cgroup, attach_type): (BorrowedFd<'_>, AttachType),
+    program: BorrowedFd<'_>,
+    flags: u32,
+    replaced: Option<BorrowedFd<'_>>,
+) -> io::Result<()> {
+    // SAFETY: there are no pointers.
+    unsafe {
+        bpf(command, |attr| {
+            attr.__bindgen_anon_5.__bindgen_anon_1.target_fd = raw(cgroup);
+            attr.__bindgen_anon_5.attach_bpf_fd = raw(program);
+            attr.__bindgen_anon_5.attach_type = attach_type as u32;
+            attr.__bindgen_anon_5.attach_flags = flags;
+            attr.__bindgen_anon_5.replace_bpf_fd = replaced.map_or(0, raw);
+        })
+    }
+    .map(drop)
+}
+
+/// Attaches with no link, beside the cgroup's other programs or in one step in place of `replaced`.
+pub(crate) fn attach_to_cgroup(
+    hook: (BorrowedFd<'_>, AttachType),
+    program: BorrowedFd<'_>,
+    replaced: Option<BorrowedFd<'_>>,
+) -> io::Result<()> {
+    let flags = BPF_F_ALLOW_MULTI | replaced.map_or(0, |_| BPF_F_REPLACE);
+    change_cgroup(bpf_cmd::BPF_PROG_ATTACH, hook, program, flags, replaced)
+}
+
+/// Fails with ENOENT if the program is not there, or is there through a link.
+pub(crate) fn detach_from_cgroup(
+    hook: (BorrowedFd<'_>, AttachType),
+    program: BorrowedFd<'_>,
+) -> io::Result<()> {
+    change_cgroup(bpf_cmd::BPF_PROG_DETACH, hook, program, 0, None)
+}
+
+fn query(target: u32, attach_type: AttachType) -> io::Result<Vec<u32>> {
+    // The kernel's limit, for a cgroup and for tcx.
+    let mut ids = [0_u32; 64];
+    // SAFETY: the kernel writes no more IDs than `ids` holds.
+    unsafe {
+        bpf(bpf_cmd::BPF_PROG_QUERY, |attr| {
+            attr.query.__bindgen_anon_1.target_fd = target;
+            attr.query.attach_type = attach_type as u32;
+            attr.query.__bindgen_anon_2.prog_cnt = ids.len() as u32;
+            attr.query.prog_ids = ids.as_mut_ptr() as u64;
+        })
+    }?;
+    Ok(ids.into_iter().take_while(|&id| id != 0).collect())
+}
+
+/// The IDs of the programs on a cgroup itself, in the order that they run.
+pub(crate) fn programs_on_cgroup(
+    (cgroup, attach_type): (BorrowedFd<'_>, AttachType),
+) -> io::Result<Vec<u32>> {
+    query(raw(cgroup), attach_type)
+}
+
+/// The IDs of the programs on a tcx hook. None on a kernel without tcx.
+pub(crate) fn programs_on_interface(ifindex: u32, attach_type: AttachType) -> Vec<u32> {
+    query(ifindex, attach_type).unwrap_or_default()
+}
+
+/// Looks up or updates the first slot of a program array.
+fn access_slot(command: bpf_cmd, array: BorrowedFd<'_>, value: &mut u32) -> io::Result<()> {
+    let key = 0_u32;
+    // SAFETY: both outlive the call, and have the sizes of a program array's key and value.
+    unsafe {
+        bpf(command, |attr| {
+            attr.__bindgen_anon_2.map_fd = raw(array);
+            attr.__bindgen_anon_2.key = &raw const key as u64;
+            attr.__bindgen_anon_2.__bindgen_anon_1.value = &raw mut *value as u64;
+        })
+    }
+    .map(drop)
+}
+
+/// The ID of the program in the first slot of a program array.
+pub(crate) fn program_in_slot(array: BorrowedFd<'_>) -> Option<u32> {
+    let mut id = 0;
+    (access_slot(bpf_cmd::BPF_MAP_LOOKUP_ELEM, array, &mut id).ok()).map(|()| id)
+}
+
+pub(crate) fn put_in_slot(array: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
+    access_slot(bpf_cmd::BPF_MAP_UPDATE_ELEM, array, &mut raw(program))
+}
+
+/// Runs a classifier once on `frame`, as if on the interface `ifindex`. Returns its result.
+pub(crate) fn test_run(program: BorrowedFd<'_>, ifindex: u32, frame: &[u8]) -> io::Result<i32> {
+    // `struct __sk_buff`, up to its `ifindex`.
+    let mut context = [0_u32; 11];
+    context[10] = ifindex;
+    // SAFETY: the kernel only reads the two buffers, within their lengths.
+    let attr = unsafe {
+        bpf_with_result(bpf_cmd::BPF_PROG_TEST_RUN, |attr| {
+            attr.test.prog_fd = raw(program);
+            (attr.test.data_in, attr.test.data_size_in) =
+                (frame.as_ptr() as u64, frame.len() as u32);
+            (attr.test.ctx_in, attr.test.ctx_size_in) =
+                (context.as_ptr() as u64, size_of_val(&context) as u32);
+        })
+    }?
+    .1;
+    // SAFETY: every member of the union is made of integers.
+    Ok(unsafe { attr.test.retval }.cast_signed())
+}
+
+pub(crate) fn link_info(link: BorrowedFd<'_>) -> io::Result<LinkInfo> {
+    const CGROUP: u32 = bpf_link_type::BPF_LINK_TYPE_CGROUP as u32;
+    const TCX: u32 = bpf_link_type::BPF_LINK_TYPE_TCX as u32;
+
+    // SAFETY: `info` is made of integers, and the kernel writes no more than its size. The link's
+    // type says which member of the union was written.
+    unsafe {
+        let mut info: bpf_link_info = mem::zeroed();
+        let address = &raw mut info as u64;
+        bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, |attr| {
+            attr.info.bpf_fd = raw(link);
+            attr.info.info = address;
+            attr.info.info_len = size_of::<bpf_link_info>() as u32;
+        })?;
+        let (cgroup, tcx) = (info.__bindgen_anon_1.cgroup, info.__bindgen_anon_1.tcx);
+        let (anchor, attach_type) = match info.type_ {
+            CGROUP if cgroup.cgroup_id != 0 => (
+                Some(Anchor::Cgroup {
+                    id: cgroup.cgroup_id,
+                }),
+                cgroup.attach_type,
+            ),
+            TCX if tcx.ifindex != 0 => (
+                Some(Anchor::Interface { index: tcx.ifindex }),
+                tcx.attach_type,
+            ),
+            _ => (None, 0),
+        };
+        Ok(LinkInfo {
+            program_id: info.prog_id,
+            anchor,
+            attach_type,
+        })
+    }
+}
+
+/// The cookie of this thread's network namespace, or 0 before Linux 5.14.
+pub(crate) fn netns_cookie() -> io::Result<u64> {
+    const SO_NETNS_COOKIE: i32 = 71;
+
+    let socket = std::os::unix::net::UnixDatagram::unbound()?;
+    let (mut cookie, mut size) = (0_u64, size_of::<u64>() as libc::socklen_t);
+    // SAFETY: `cookie` has `size` bytes. On failure it is left as it was.
+    unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            SO_NETNS_COOKIE,
+            (&raw mut cookie).cast(),
+            &raw mut size,
+        )
+    };
+    Ok(cookie)
+}

@@ -1,0 +1,152 @@
+//! The command line.
+
+mod helm;
+mod rules;
+mod run;
+mod status;
+mod table;
+
+use std::{
+    fmt::Display,
+    io::{self, Write as _},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use anyhow::{Result, ensure};
+use clap::{CommandFactory as _, Parser, Subcommand};
+
+use self::{
+    rules::RuleFlags,
+    run::{PinDir, RunFlags},
+    status::Status,
+};
+use crate::{config, daemon, datapath, doctor};
+
+/// Runs one command, and turns its error into one message.
+pub async fn main() -> ExitCode {
+    let (last_words, code) = match Cli::parse().run().await {
+        Ok(()) => (String::new(), ExitCode::SUCCESS),
+        Err(error) => (format!("error: {error:#}\n"), ExitCode::FAILURE),
+    };
+    daemon::log::finish(last_words);
+    code
+}
+
+/// Delivers calls to a node's IP to that node's Consul agent pod, with eBPF in place of hostPort.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Load and attach the programs, and follow the cluster
+    Run(RunFlags),
+    /// Show where each frontend goes, or why nowhere
+    Status {
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        pin_dir: PinDir,
+    },
+    /// Check the node, RBAC and the agent, and make a call through each frontend
+    ///
+    /// Takes the flags of `run`. With no rule flags, it checks the running loader's rules.
+    Doctor(RunFlags),
+    /// Print the rules in normal form. Needs no root and no cluster
+    Validate(RuleFlags),
+    /// Remove everything that `run` left on this node
+    Uninstall {
+        #[command(flatten)]
+        pin_dir: PinDir,
+        /// The node's cgroup2 root [default: the loader's, or the topmost that is mounted]
+        #[arg(long, value_name = "PATH")]
+        cgroup: Option<PathBuf>,
+    },
+    #[command(flatten)]
+    Helm(helm::Command),
+    /// Mount bpffs, unless it is mounted
+    MountBpffs {
+        #[arg(default_value = "/sys/fs/bpf")]
+        path: PathBuf,
+    },
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Cli {
+    async fn run(self) -> Result<()> {
+        match self.command {
+            Command::Run(flags) => daemon::run(flags.for_daemon()?).await,
+            Command::Status {
+                json: false,
+                pin_dir,
+            } => print(Status::read(&pin_dir.path)?),
+            Command::Status {
+                json: true,
+                pin_dir,
+            } => print(serde_json::to_string_pretty(&Status::read(&pin_dir.path)?)? + "\n"),
+            Command::Doctor(flags) => {
+                let report = doctor::examine(&flags.for_doctor()?).await?;
+                print(&report)?;
+                ensure!(
+                    report.failures == 0,
+                    "{} of the checks failed; each has its fix above",
+                    report.failures
+                );
+                Ok(())
+            }
+            Command::Validate(flags) => print(config::to_yaml(&flags.source()?.rules()?)?),
+            Command::Uninstall { pin_dir, cgroup } => {
+                let remains = datapath::uninstall(&pin_dir.path, cgroup.as_deref())?;
+                let pin_dir = pin_dir.path.display();
+                if remains.is_empty() {
+                    return print(format_args!(
+                        "nothing of consul-redirect is left under {pin_dir}, on the cgroups or on any interface\n"
+                    ));
+                }
+                print(format_args!(
+                    "all under {pin_dir} is removed\nwarning: {}\n",
+                    remains.join("\nwarning: ")
+                ))
+            }
+            Command::Helm(command) => command.run().await,
+            Command::MountBpffs { path } => datapath::mount_bpffs(&path),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(
+                    shell,
+                    &mut Self::command(),
+                    env!("CARGO_PKG_NAME"),
+                    &mut script,
+                );
+                // clap_complete 4.6 spells a hyphenated name in two ways, and bash then offers no flag.
+                print(
+                    String::from_utf8(script)?
+                        .replace("consul__subcmd__redirect", "consul__redirect"),
+                )
+            }
+        }
+    }
+}
+
+/// `print!` would panic when the reader, such as `head`, has had enough.
+fn print(text: impl Display) -> Result<()> {
+    match io::stdout().write_all(text.to_string().as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_are_consistent() {
+        Cli::command().debug_assert();
+    }
+}

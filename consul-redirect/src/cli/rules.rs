@@ -1,0 +1,96 @@
+//! The flags that give the rules.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::{
+    config::{RuleFile, RuleSource},
+    model::rules::{Fields, Namespace, PodPath, PortSpec, Range, Rule, Selector, ServiceName},
+};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Rules")]
+pub(super) struct RuleFlags {
+    /// The agents' namespace [default: consul]
+    #[arg(long)]
+    namespace: Option<Namespace>,
+
+    /// The agents' labels [default: app=consul,component=client]
+    #[arg(long)]
+    selector: Option<Selector>,
+
+    /// A Service that gives the selector and the target ports
+    #[arg(long, value_name = "NAMESPACE/NAME", conflicts_with_all = ["namespace", "selector"])]
+    service: Option<ServiceName>,
+
+    /// A port at the node's addresses; TARGET is a number or a container port's name. Repeatable
+    /// [default: 8500, 8501 and 8502 over TCP]
+    #[arg(
+        long = "port",
+        value_name = "PORT[:TARGET][/tcp|/udp]",
+        value_delimiter = ','
+    )]
+    ports: Vec<PortSpec>,
+
+    /// Let in callers from this range outside the node. Repeatable
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
+    allow_from: Vec<Range>,
+
+    /// How local pods' TCP is translated [default: socket]
+    #[arg(long, ignore_case = true)]
+    datapath: Option<Datapath>,
+
+    /// Plan and count, but translate and refuse nothing
+    #[arg(long)]
+    observe: bool,
+
+    /// A YAML file of named rules, in place of the flags above. It is reloaded when it changes
+    #[arg(long, value_name = "FILE")]
+    #[arg(conflicts_with_all = ["namespace", "selector", "service", "ports", "allow_from", "datapath"])]
+    config: Option<PathBuf>,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy)]
+enum Datapath {
+    /// Once, when the pod connects
+    Socket,
+    /// In each packet: for sandboxed pods, and sidecars that exclude the node's range
+    Packet,
+}
+
+impl RuleFlags {
+    pub(super) fn source(&self) -> Result<RuleSource> {
+        if let Some(path) = self.config.clone() {
+            return Ok(RuleSource::File(RuleFile {
+                path,
+                observe: self.observe,
+            }));
+        }
+        let rule = Rule::try_from(Fields {
+            name: "default".parse()?,
+            service: self.service.clone(),
+            namespace: self.namespace.clone(),
+            selector: self.selector.clone(),
+            ports: (!self.ports.is_empty()).then(|| self.ports.clone()),
+            allow_from: Some(self.allow_from.clone()),
+            datapath: match self.datapath {
+                None | Some(Datapath::Socket) => PodPath::Socket,
+                Some(Datapath::Packet) => PodPath::Packet,
+            },
+            observe: self.observe,
+        })?;
+        Ok(RuleSource::Flags(Box::new(rule)))
+    }
+
+    /// Whether no flag says which pods, ports and paths are meant.
+    pub(super) fn are_defaults(&self) -> bool {
+        self.config.is_none()
+            && self.service.is_none()
+            && self.namespace.is_none()
+            && self.selector.is_none()
+            && self.ports.is_empty()
+            && self.allow_from.is_empty()
+            && self.datapath.is_none()
+    }
+}

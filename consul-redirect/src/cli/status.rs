@@ -1,0 +1,205 @@
+//! `status`: the stored plan beside what the kernel holds. These types are its JSON.
+
+use std::{collections::BTreeMap, net::SocketAddr, path::Path};
+
+use anyhow::Result;
+use consul_redirect_ebpf::Outcome;
+use ipnet::IpNet;
+use serde::{Serialize, Serializer};
+
+use crate::{
+    datapath::Inspector,
+    health::{self, Finding},
+    model::{
+        checkpoint::InterfaceStatus,
+        plan::{AddressSource, Backend, Decision, Entry, Frontend},
+        reason::{Code, Reason},
+        rules::{Protocol, RuleName},
+        status::NodeStatus,
+    },
+    system,
+};
+
+#[derive(Serialize)]
+pub(super) struct Status {
+    /// Of the loader that stored the plan.
+    pub version: String,
+    pub node: String,
+    pub loader_running: bool,
+    pub attached: bool,
+    pub config_error: Option<String>,
+    pub view: ViewStatus,
+    pub frontends: Vec<FrontendStatus>,
+    pub warnings: Vec<Note>,
+    pub interfaces: Vec<InterfaceStatus>,
+    #[serde(skip)]
+    pub is_ready: bool,
+}
+
+/// A reason, with its fix at the end of its message.
+#[derive(PartialEq, Serialize)]
+pub(super) struct Note {
+    code: Code,
+    pub message: String,
+}
+
+impl From<&Reason> for Note {
+    fn from(reason: &Reason) -> Self {
+        Self {
+            code: reason.code.clone(),
+            message: reason.to_string(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub(super) struct ViewStatus {
+    pub age_seconds: Option<u64>,
+    /// Whether the cluster may have changed without the loader hearing of it.
+    pub stale: bool,
+    pub errors: Vec<String>,
+    pub waiting_for: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub(super) struct FrontendStatus {
+    pub rule: RuleName,
+    pub address: SocketAddr,
+    pub protocol: Protocol,
+    pub paths: Vec<&'static str>,
+    pub observe: bool,
+    pub allow_from: Vec<IpNet>,
+    pub state: State,
+    #[serde(serialize_with = "backend_json")]
+    pub backend: Option<Backend>,
+    pub reason: Option<Note>,
+    pub warnings: Vec<Note>,
+    pub counters: BTreeMap<&'static str, u64>,
+}
+
+fn backend_json<S: Serializer>(
+    backend: &Option<Backend>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    #[derive(Serialize)]
+    struct Json<'a> {
+        pod: &'a str,
+        uid: &'a str,
+        address: SocketAddr,
+        ready: bool,
+        terminating: bool,
+        interface: Option<&'a str>,
+        source: AddressSource,
+    }
+    let json = backend.as_ref().map(|backend| Json {
+        pod: &backend.pod,
+        uid: &backend.uid,
+        address: backend.address,
+        ready: backend.ready,
+        terminating: backend.terminating,
+        interface: backend.veth.as_ref().map(|veth| &*veth.name),
+        source: backend.source,
+    });
+    json.serialize(serializer)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum State {
+    Redirected,
+    Refused,
+    LeftAlone,
+}
+
+impl Status {
+    pub(super) fn read(pin_dir: &Path) -> Result<Self> {
+        system::check_privileges()?;
+        let kernel = Inspector::open(pin_dir)?;
+        let status = kernel.status()?;
+        let (checkpoint, findings) = (&*status.checkpoint, health::assess(&status));
+        let by_frontend = health::by_frontend(&findings);
+        let frontends = checkpoint.entries().iter().map(|entry| {
+            let findings = by_frontend
+                .get(&entry.frontend)
+                .copied()
+                .unwrap_or_default();
+            FrontendStatus::new(entry, &status, findings, &kernel)
+        });
+        let warnings =
+            (findings.iter()).filter(|it| it.frontend.is_none() && !has_own_field(&it.reason.code));
+        Ok(Self {
+            version: checkpoint.version.clone(),
+            node: checkpoint.node.clone(),
+            loader_running: status.loader_running,
+            attached: !findings
+                .iter()
+                .any(|it| it.reason.code == Code::NotAttached),
+            config_error: checkpoint.config_error.clone(),
+            view: ViewStatus {
+                age_seconds: checkpoint.view.age(status.now).map(|age| age.as_secs()),
+                stale: !status.loader_running || !checkpoint.view.is_current(status.now),
+                errors: checkpoint.view.errors.clone(),
+                waiting_for: checkpoint.view.waiting_for.clone(),
+            },
+            frontends: frontends.collect(),
+            warnings: warnings.map(|it| Note::from(&it.reason)).collect(),
+            interfaces: checkpoint.interfaces.clone(),
+            is_ready: health::is_ready(&findings),
+        })
+    }
+}
+
+fn has_own_field(code: &Code) -> bool {
+    use Code::{ConfigInvalid, LoaderStopped, NoView, NotAttached, ViewStale, WatchFailed};
+
+    matches!(
+        code,
+        LoaderStopped | NotAttached | ConfigInvalid | NoView | ViewStale | WatchFailed
+    )
+}
+
+impl FrontendStatus {
+    fn new(entry: &Entry, status: &NodeStatus, findings: &[Finding], kernel: &Inspector) -> Self {
+        let decision = health::decision(status, entry);
+        let (state, backend, reason) = match &*decision {
+            Decision::Redirect(backend) => (State::Redirected, Some(backend.clone()), None),
+            Decision::Refuse(reason) => (State::Refused, None, Some(reason)),
+            Decision::Leave(reason) => (State::LeftAlone, None, Some(reason)),
+        };
+        let warnings = findings
+            .iter()
+            .map(|it| &it.reason)
+            .filter(|&it| Some(it) != reason);
+        let paths = entry.paths().into_iter().flat_map(|paths| {
+            [
+                paths.has_sockets().then_some("socket"),
+                paths.has_packets().then_some("packet"),
+            ]
+        });
+        let counts = kernel.counters(entry.frontend).0;
+        Self {
+            rule: entry.rule.clone(),
+            address: entry.frontend.address,
+            protocol: entry.frontend.protocol,
+            paths: paths.flatten().collect(),
+            observe: entry.observe,
+            allow_from: entry.allow_from.clone(),
+            state,
+            backend,
+            reason: reason.map(Note::from),
+            warnings: warnings.map(Note::from).collect(),
+            counters: Outcome::ALL
+                .map(Outcome::name)
+                .into_iter()
+                .zip(counts)
+                .collect(),
+        }
+    }
+
+    pub(super) fn frontend(&self) -> Frontend {
+        Frontend {
+            address: self.address,
+            protocol: self.protocol,
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! The config file: a list of named rules, at the top or under `rules`.
+
+use std::{
+    fmt,
+    fs::File,
+    io::Read as _,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use serde::{Deserialize, Deserializer, Serialize, de};
+
+use crate::model::{
+    reason::{Code, Reason},
+    rules::Rule,
+};
+
+const MAX_BYTES: u64 = 1 << 20;
+const MAX_DEPTH: usize = 16;
+const MAX_ALIASES: usize = 1000;
+/// Bounds what aliases may expand to.
+const MAX_REPLAYED_EVENTS: usize = 100_000;
+const MAX_RULES: usize = 1024;
+
+/// Where the rules come from.
+#[derive(Clone)]
+pub(crate) enum RuleSource {
+    Flags(Box<Rule>),
+    File(RuleFile),
+}
+
+#[derive(Clone)]
+pub(crate) struct RuleFile {
+    pub path: PathBuf,
+    /// Whether every rule only observes, whatever the file says.
+    pub observe: bool,
+}
+
+impl RuleSource {
+    /// The rules, sorted by name.
+    pub(crate) fn rules(&self) -> Result<Vec<Rule>> {
+        match self {
+            Self::Flags(rule) => Ok(vec![Rule::clone(rule)]),
+            Self::File(file) => file.rules_in(&file.text()?),
+        }
+    }
+}
+
+impl RuleFile {
+    pub(crate) fn text(&self) -> Result<String> {
+        read(&self.path)
+    }
+
+    pub(crate) fn rules_in(&self, text: &str) -> Result<Vec<Rule>> {
+        let mut rules = parse(text).with_context(|| self.path.display().to_string())?;
+        for rule in &mut rules {
+            rule.observe |= self.observe;
+        }
+        Ok(rules)
+    }
+}
+
+/// Reads the file as text: UTF-8, or UTF-16 with a byte-order mark, as PowerShell writes it.
+fn read(path: &Path) -> Result<String> {
+    let name = path.display();
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| {
+            invalid(
+                format!("cannot read {name}: {error}"),
+                "give --config the path of a YAML file",
+            )
+        })?;
+    ensure!(
+        bytes.len() as u64 <= MAX_BYTES,
+        invalid(
+            format!("{name} is larger than the limit of 1 MiB"),
+            "shorten it"
+        )
+    );
+
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(
+        !is_malformed,
+        invalid(format!("{name} is not Unicode text"), "save it as UTF-8")
+    );
+    Ok(text.into_owned())
+}
+
+/// The rules in `text`, sorted by name.
+pub(crate) fn parse(text: &str) -> Result<Vec<Rule>> {
+    let options = serde_saphyr::options! {
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_depth: MAX_DEPTH,
+            max_aliases: MAX_ALIASES,
+            enforce_alias_anchor_ratio: false,
+        },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MAX_REPLAYED_EVENTS },
+    };
+    let document: Option<Document> =
+        serde_saphyr::from_str_with_options(text, options).map_err(explain)?;
+    // An empty file is more often a half-written one than a wish to remove every redirect.
+    let Document(mut rules) = document.ok_or_else(|| {
+        invalid(
+            "the file is empty",
+            "list rules, or write `rules: []` for none",
+        )
+    })?;
+    ensure!(
+        rules.len() <= MAX_RULES,
+        invalid(
+            format!(
+                "there are {} rules and the limit is {MAX_RULES}",
+                rules.len()
+            ),
+            "merge rules that select the same pods"
+        )
+    );
+    rules.sort_by(|a, b| a.name.cmp(&b.name));
+    if let Some([rule, _]) = rules.array_windows().find(|[a, b]| a.name == b.name) {
+        bail!(invalid(
+            format!("two rules are named {}", rule.name),
+            "give each its own name"
+        ));
+    }
+    Ok(rules)
+}
+
+fn invalid(message: impl Into<String>, fix: &str) -> Reason {
+    Reason::new(Code::ConfigInvalid, message, fix)
+}
+
+fn explain(error: serde_saphyr::Error) -> anyhow::Error {
+    use serde_saphyr::Error::{AliasReplayLimitExceeded, Budget};
+
+    let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+    if matches!(error, Budget { .. } | AliasReplayLimitExceeded { .. }) {
+        let fix = format!(
+            "the limits are a nesting depth of {MAX_DEPTH} and {MAX_ALIASES} aliases, so write the rules out plainly"
+        );
+        invalid(message, &fix).into()
+    } else {
+        anyhow!(message)
+    }
+}
+
+/// The normal form, which [`parse`] reads back to the same rules.
+pub(crate) fn to_yaml(rules: &[Rule]) -> Result<String> {
+    Ok(serde_saphyr::to_string(&Keyed {
+        rules: rules.to_vec(),
+    })?)
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Keyed {
+    #[serde(deserialize_with = "list")]
+    rules: Vec<Rule>,
+}
+
+/// `rules:` with nothing after it is, like an empty file, not taken for an empty list.
+fn list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Rule>, D::Error> {
+    Option::deserialize(deserializer)?.ok_or_else(|| {
+        de::Error::custom("`rules` is blank; list rules, or write `rules: []` for none")
+    })
+}
+
+/// An untagged enum would read both forms too, but would lose the line of each error.
+struct Document(Vec<Rule>);
+
+impl<'de> Deserialize<'de> for Document {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Visitor;
+
+        impl<'de> de::Visitor<'de> for Visitor {
+            type Value = Vec<Rule>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a list of rules under `rules:`")
+            }
+
+            fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Vec<Rule>, A::Error> {
+                Vec::deserialize(de::value::SeqAccessDeserializer::new(list))
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Vec<Rule>, A::Error> {
+                Ok(Keyed::deserialize(de::value::MapAccessDeserializer::new(map))?.rules)
+            }
+        }
+
+        deserializer.deserialize_any(Visitor).map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLAIN: &str = "rules:\n- name: a\n  selector: app=x,hasDNS=true\n  ports: [80, 53/udp]\n";
+
+    fn fault(text: &str) -> String {
+        parse(text).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn other_spellings_give_the_same_rules() {
+        let other = "# agents\r\n- name: a\r\n  selector: {hasDNS: true, app: x}\r\n  ports: ['53/UDP', \"80\"]\r\n";
+        assert_eq!(parse(other).unwrap(), parse(PLAIN).unwrap());
+    }
+
+    #[test]
+    fn the_normal_form_reads_back() {
+        let rules = parse(&format!(
+            "{PLAIN}- {{name: b, service: x/y, allowFrom: [10.0.0.1, 'fd00::/8']}}"
+        ))
+        .unwrap();
+        assert_eq!(parse(&to_yaml(&rules).unwrap()).unwrap(), rules);
+    }
+
+    #[test]
+    fn a_fault_is_given_with_its_line() {
+        for (line, expected) in [
+            ("  prots: [1]", "prots"),
+            ("  allowFrom: [10.1.2.3/8]", "10.0.0.0/8"),
+        ] {
+            let error = fault(&format!("{PLAIN}{line}\n"));
+            assert!(
+                error.contains(expected) && error.contains("line 5"),
+                "{error}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_blank_is_not_taken_for_a_default() {
+        for text in [
+            "",
+            "# nothing\n",
+            "rules:\n",
+            "- name: a\n  selector:\n",
+            "- name: a\n  ports:\n",
+        ] {
+            assert!(parse(text).is_err(), "{text:?}");
+        }
+        assert_eq!(parse("rules: []").unwrap(), []);
+    }
+
+    #[test]
+    fn names_and_ports_are_unique() {
+        assert!(fault("[{name: a}, {name: a}]").contains("two rules are named a"));
+        assert!(fault("[{name: a, ports: [80, '80:81']}]").contains("duplicate port 80/tcp"));
+    }
+
+    #[test]
+    fn the_rule_count_is_limited() {
+        let rules = |count| {
+            (0..count)
+                .map(|n| format!("- name: r{n}\n"))
+                .collect::<String>()
+        };
+        assert_eq!(parse(&rules(MAX_RULES)).unwrap().len(), MAX_RULES);
+        assert!(fault(&rules(MAX_RULES + 1)).contains("limit is 1024"));
+    }
+}

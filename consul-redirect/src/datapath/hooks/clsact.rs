@@ -1,0 +1,257 @@
+//! tc filters, for kernels before 6.6. They need no pin, and are known as ours by their handle.
+
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    os::fd::{AsFd as _, AsRawFd as _},
+    path::Path,
+};
+
+use anyhow::{Context as _, Result, bail};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    tc::{TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption},
+};
+
+use super::tc::Direction;
+use crate::{
+    bpf::{
+        object::Program,
+        pins::{self, Pins},
+    },
+    model::reason::Reason,
+    node::netlink::Netlink,
+};
+
+const CLSACT: &str = "clsact";
+/// A priority that holds filters of another kind cannot be shared, and the next is tried.
+const PRIORITIES: std::ops::RangeInclusive<u16> = 1..=16;
+
+pub(crate) struct Filter {
+    pub handle: TcHandle,
+    priority: u16,
+    pub program_id: Option<u32>,
+    pub name: String,
+}
+
+/// The handle of the filters that belong to a pin directory.
+pub(crate) fn handle(pin_dir: &Path) -> TcHandle {
+    (pins::installation(pin_dir) | 0x8000_0000).into()
+}
+
+/// The kind of each interface's ingress qdisc, if it has one.
+pub(crate) fn qdiscs(netlink: &mut Netlink) -> io::Result<BTreeMap<u32, String>> {
+    let found = netlink.dump(
+        &Message::GetQueueDiscipline(TcMessage::default()),
+        |message| match message {
+            Message::NewQueueDiscipline(qdisc) if qdisc.header.parent == TcHandle::CLSACT => qdisc
+                .attributes
+                .into_iter()
+                .find_map(|attribute| match attribute {
+                    TcAttribute::Kind(kind) => Some((qdisc.header.index.cast_unsigned(), kind)),
+                    _ => None,
+                }),
+            _ => None,
+        },
+    )?;
+    Ok(found.into_iter().collect())
+}
+
+fn qdisc_message(ifindex: u32) -> TcMessage {
+    let mut message = TcMessage::with_index(ifindex.cast_signed());
+    message.header.handle = TcHandle {
+        major: u16::MAX,
+        minor: 0,
+    };
+    message.header.parent = TcHandle::CLSACT;
+    message.attributes.push(TcAttribute::Kind(CLSACT.into()));
+    message
+}
+
+/// Adds the qdisc unless the interface has it, and notes that it is ours to remove.
+pub(crate) fn ensure_qdisc(
+    netlink: &mut Netlink,
+    pins: &Pins,
+    ifindex: u32,
+    existing: Option<&String>,
+) -> Result<()> {
+    match existing {
+        Some(kind) if kind == CLSACT => Ok(()),
+        Some(kind) => bail!(Reason::set_up(
+            format!("it has an `{kind}` qdisc, which has no egress hook"),
+            "use clsact there, or Linux 6.6"
+        )),
+        None => {
+            if pins::is_on_bpffs(pins.root()) {
+                pins::create_dir(&pins.qdiscs().join(ifindex.to_string()))?;
+            }
+            let added = netlink.request(
+                Message::NewQueueDiscipline(qdisc_message(ifindex)),
+                NLM_F_CREATE | NLM_F_EXCL,
+            );
+            added.map(drop).context("cannot add a clsact qdisc")
+        }
+    }
+}
+
+fn filter_message(ifindex: u32, direction: Direction) -> TcMessage {
+    let mut message = TcMessage::with_index(ifindex.cast_signed());
+    let minor = match direction {
+        Direction::Ingress => TcHandle::MIN_INGRESS,
+        Direction::Egress => TcHandle::MIN_EGRESS,
+    };
+    message.header.parent = TcHandle {
+        major: u16::MAX,
+        minor,
+    };
+    message
+}
+
+fn own_filter(ifindex: u32, direction: Direction, handle: TcHandle, priority: u16) -> TcMessage {
+    let mut message = filter_message(ifindex, direction);
+    message.header.handle = handle;
+    message.header.info = u32::from(priority) << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
+    message.attributes.push(TcAttribute::Kind("bpf".into()));
+    message
+}
+
+pub(crate) fn filters(
+    netlink: &mut Netlink,
+    ifindex: u32,
+    direction: Direction,
+) -> io::Result<Vec<Filter>> {
+    netlink.dump(
+        &Message::GetTrafficFilter(filter_message(ifindex, direction)),
+        |message| {
+            let Message::NewTrafficFilter(found) = message else {
+                return None;
+            };
+            let priority = (found.header.info >> 16) as u16;
+            let mut filter = Filter {
+                handle: found.header.handle,
+                priority,
+                program_id: None,
+                name: String::new(),
+            };
+            for attribute in found.attributes {
+                let TcAttribute::Options(options) = attribute else {
+                    continue;
+                };
+                for option in options {
+                    match option {
+                        TcOption::Bpf(TcFilterBpfOption::ProgId(id)) => {
+                            filter.program_id = Some(id)
+                        }
+                        TcOption::Bpf(TcFilterBpfOption::ProgName(name)) => filter.name = name,
+                        _ => {}
+                    }
+                }
+            }
+            Some(filter)
+        },
+    )
+}
+
+/// Adds our filter, or swaps its program in one step. Returns whether it had to.
+pub(crate) fn ensure_filter(
+    netlink: &mut Netlink,
+    handle: TcHandle,
+    ifindex: u32,
+    direction: Direction,
+    program: &Program,
+) -> io::Result<bool> {
+    let priorities = match filters(netlink, ifindex, direction)?
+        .into_iter()
+        .find(|filter| filter.handle == handle)
+    {
+        Some(own) if own.program_id == Some(program.id) => return Ok(false),
+        Some(own) => own.priority..=own.priority,
+        None => PRIORITIES,
+    };
+    let mut result = Ok(true);
+    for priority in priorities {
+        let mut message = own_filter(ifindex, direction, handle, priority);
+        let options = [
+            TcFilterBpfOption::ProgFd(program.as_fd().as_raw_fd().cast_unsigned()),
+            TcFilterBpfOption::ProgName(direction.program().into()),
+            TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
+        ];
+        message
+            .attributes
+            .push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
+        result = netlink
+            .request(
+                Message::NewTrafficFilter(message),
+                NLM_F_CREATE | NLM_F_REPLACE,
+            )
+            .map(|_| true);
+        if !result
+            .as_ref()
+            .is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput)
+        {
+            break;
+        }
+    }
+    result
+}
+
+pub(crate) fn remove_filter(
+    netlink: &mut Netlink,
+    handle: TcHandle,
+    ifindex: u32,
+    direction: Direction,
+) -> io::Result<()> {
+    for own in filters(netlink, ifindex, direction)?
+        .into_iter()
+        .filter(|filter| filter.handle == handle)
+    {
+        netlink.request(
+            Message::DelTrafficFilter(own_filter(ifindex, direction, handle, own.priority)),
+            0,
+        )?;
+    }
+    Ok(())
+}
+
+/// Removes a qdisc that we added, unless someone has put a filter on it since.
+pub(crate) fn release_qdisc(netlink: &mut Netlink, pins: &Pins, ifindex: u32) -> io::Result<()> {
+    let marker = pins.qdiscs().join(ifindex.to_string());
+    if !marker.exists() {
+        return Ok(());
+    }
+    if filters(netlink, ifindex, Direction::Ingress)?.is_empty()
+        && filters(netlink, ifindex, Direction::Egress)?.is_empty()
+    {
+        // It may have gone with its interface.
+        let _ = netlink.request(Message::DelQueueDiscipline(qdisc_message(ifindex)), 0);
+    }
+    fs::remove_dir(marker)
+}
+
+/// Every filter on the node, with its interface and direction.
+pub(crate) fn all_filters(netlink: &mut Netlink) -> Result<Vec<(u32, Direction, Filter)>> {
+    let mut found = Vec::new();
+    for ifindex in qdiscs(netlink).context("cannot list qdiscs")?.into_keys() {
+        for direction in Direction::BOTH.into_iter().rev() {
+            let filters = filters(netlink, ifindex, direction).context("cannot list filters")?;
+            found.extend(
+                filters
+                    .into_iter()
+                    .map(|filter| (ifindex, direction, filter)),
+            );
+        }
+    }
+    Ok(found)
+}
+
+pub(crate) fn remove_filters(is_doomed: impl Fn(&Filter) -> bool) -> Result<()> {
+    let mut netlink = Netlink::new()?;
+    for (ifindex, direction, filter) in all_filters(&mut netlink)? {
+        if is_doomed(&filter) {
+            remove_filter(&mut netlink, filter.handle, ifindex, direction)
+                .context("cannot remove a tc filter")?;
+        }
+    }
+    Ok(())
+}

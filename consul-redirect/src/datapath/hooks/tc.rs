@@ -1,0 +1,249 @@
+//! The packet path's two programs on an interface, by tcx or by clsact.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result, ensure};
+use consul_redirect_ebpf::LOOPBACK_INDEX;
+
+use super::{Attach, clsact, tcx};
+use crate::{
+    bpf::{
+        link::Link,
+        object::Program,
+        pins::{self, Pins},
+        repairs::{Repair, Repairs},
+    },
+    model::reason::{Code, Reason},
+    node::{devices, netlink::Netlink},
+};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Attachment {
+    #[default]
+    Auto,
+    Tcx,
+    Clsact,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Egress,
+    Ingress,
+}
+
+impl Direction {
+    /// In the order of attachment, so that no call is translated before its reply can be.
+    pub(crate) const BOTH: [Self; 2] = [Self::Egress, Self::Ingress];
+
+    pub(crate) const fn program(self) -> &'static str {
+        match self {
+            Self::Egress => "redirect_out",
+            Self::Ingress => "redirect_in",
+        }
+    }
+
+    /// What leaves `lo` arrives on it next.
+    fn is_needed_on(self, ifindex: u32) -> bool {
+        ifindex != LOOPBACK_INDEX || self == Self::Ingress
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mechanism {
+    Tcx,
+    Clsact,
+}
+
+pub(crate) struct Interfaces {
+    pins: Pins,
+    netlink: Netlink,
+    /// In the order of [`Direction::BOTH`].
+    programs: [Program; 2],
+    mechanism: Mechanism,
+    /// The kind of each ingress qdisc. The list costs more than the check of a link, so it is read
+    /// only if it is needed.
+    qdiscs: Option<BTreeMap<u32, String>>,
+}
+
+impl Interfaces {
+    pub(crate) fn new(pins: &Pins, programs: [Program; 2], attachment: Attachment) -> Result<Self> {
+        let has_tcx = tcx::is_supported(&programs[0]);
+        ensure!(
+            has_tcx || attachment != Attachment::Tcx,
+            Reason::set_up(
+                "this kernel has no tcx",
+                "leave out --tc-attach, or use Linux 6.6"
+            )
+        );
+        Ok(Self {
+            pins: pins.clone(),
+            netlink: Netlink::new().context("cannot open a netlink socket")?,
+            programs,
+            mechanism: if has_tcx && attachment != Attachment::Clsact {
+                Mechanism::Tcx
+            } else {
+                Mechanism::Clsact
+            },
+            qdiscs: None,
+        })
+    }
+
+    /// How long a new veth is left to its CNI. The `bandwidth` plugin adds an `ingress` qdisc. If
+    /// clsact is there first, that fails, and the pod never starts.
+    pub(crate) fn set_up_time(&self) -> Option<Duration> {
+        (self.mechanism == Mechanism::Clsact).then_some(Duration::from_secs(1))
+    }
+
+    /// Has the qdiscs listed again when they are next needed.
+    pub(crate) fn forget_qdiscs(&mut self) {
+        self.qdiscs = None;
+    }
+
+    pub(crate) fn qdisc(&mut self, ifindex: u32) -> Result<Option<String>> {
+        let qdiscs = match &mut self.qdiscs {
+            Some(qdiscs) => qdiscs,
+            none => none.insert(clsact::qdiscs(&mut self.netlink).context("cannot list qdiscs")?),
+        };
+        Ok(qdiscs.get(&ifindex).cloned())
+    }
+
+    fn ensure_links(
+        &mut self,
+        ifindex: u32,
+        links: &mut [Link; 2],
+        was_attached: bool,
+        repairs: &mut Repairs,
+    ) -> Result<()> {
+        let has_qdisc = !was_attached && self.qdisc(ifindex)?.is_some();
+        let hooks = Direction::BOTH.into_iter().zip(links).zip(&self.programs);
+        for ((direction, link), program) in hooks.filter(|((it, _), _)| it.is_needed_on(ifindex)) {
+            tcx::ensure(link, ifindex, program, repairs)?;
+            if has_qdisc {
+                clsact::remove_filter(
+                    &mut self.netlink,
+                    clsact::handle(self.pins.root()),
+                    ifindex,
+                    direction,
+                )?;
+            }
+        }
+        if !was_attached {
+            clsact::release_qdisc(&mut self.netlink, &self.pins, ifindex)?;
+        }
+        Ok(())
+    }
+
+    fn ensure_filters(
+        &mut self,
+        ifindex: u32,
+        was_attached: bool,
+        repairs: &mut Repairs,
+    ) -> Result<()> {
+        let (qdisc, handle) = (self.qdisc(ifindex)?, clsact::handle(self.pins.root()));
+        clsact::ensure_qdisc(&mut self.netlink, &self.pins, ifindex, qdisc.as_ref())?;
+        let hooks = Direction::BOTH.into_iter().zip(&self.programs);
+        for (direction, program) in hooks.filter(|(it, _)| it.is_needed_on(ifindex)) {
+            let was_wrong =
+                clsact::ensure_filter(&mut self.netlink, handle, ifindex, direction, program)
+                    .context("cannot add a tc filter")?;
+            if !was_attached {
+                tcx::remove(&self.pins, ifindex, direction)?;
+            } else if was_wrong {
+                let damage =
+                    format_args!("a tc filter of interface {ifindex} was removed or replaced");
+                repairs.note(Repair::Link, damage);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Attach for Interfaces {
+    type Site = u32;
+    /// Unused with clsact.
+    type Held = [Link; 2];
+
+    fn prepare(&self, ifindex: u32) -> [Link; 2] {
+        Direction::BOTH.map(|direction| tcx::link(&self.pins, ifindex, direction))
+    }
+
+    /// An earlier loader may have used the other mechanism, whose hook goes once ours is there.
+    fn ensure(
+        &mut self,
+        ifindex: u32,
+        links: &mut [Link; 2],
+        was_attached: bool,
+        repairs: &mut Repairs,
+    ) -> Result<()> {
+        match self.mechanism {
+            Mechanism::Tcx => self.ensure_links(ifindex, links, was_attached, repairs),
+            Mechanism::Clsact => self.ensure_filters(ifindex, was_attached, repairs),
+        }
+    }
+
+    fn explain(&self, _: u32, error: &anyhow::Error) -> Option<Reason> {
+        let code = error.downcast_ref().and_then(std::io::Error::raw_os_error);
+        let fix = "look at the interface with `tc filter show` and `bpftool net`";
+        (code != Some(libc::ENODEV))
+            .then(|| Reason::from_error(Code::InterfaceNotHooked, error, fix))
+    }
+
+    fn remove(&mut self, ifindex: u32) -> Result<()> {
+        unhook(&mut self.netlink, &self.pins, ifindex)
+    }
+}
+
+/// Whether the programs of this pin directory are on the interface, by either mechanism.
+pub(crate) fn is_attached(netlink: &mut Netlink, pins: &Pins, ifindex: u32) -> bool {
+    let handle = clsact::handle(pins.root());
+    let mut needed = Direction::BOTH
+        .into_iter()
+        .filter(|it| it.is_needed_on(ifindex));
+    needed.all(|direction| {
+        tcx::is_attached(pins, ifindex, direction)
+            || clsact::filters(netlink, ifindex, direction)
+                .is_ok_and(|filters| filters.iter().any(|filter| filter.handle == handle))
+    })
+}
+
+pub(crate) fn pinned_interfaces(pins: &Pins) -> Result<BTreeSet<u32>> {
+    Ok(&pins::numbers_in(&pins.tcx())? | &pins::numbers_in(&pins.qdiscs())?)
+}
+
+fn unhook(netlink: &mut Netlink, pins: &Pins, ifindex: u32) -> Result<()> {
+    for direction in Direction::BOTH.into_iter().rev() {
+        tcx::remove(pins, ifindex, direction)?;
+        clsact::remove_filter(netlink, clsact::handle(pins.root()), ifindex, direction)
+            .context("cannot remove a tc filter")?;
+    }
+    clsact::release_qdisc(netlink, pins, ifindex).context("cannot remove a clsact qdisc")
+}
+
+/// The IDs of all programs on the node's interfaces, whoever put them there.
+pub(crate) fn attached_programs() -> Result<BTreeSet<u32>> {
+    let mut netlink = Netlink::new()?;
+    let interfaces = devices::read(&mut netlink).context("cannot list the node's interfaces")?;
+    let filters = clsact::all_filters(&mut netlink)?.into_iter();
+    let filters = filters.filter_map(|(.., filter)| filter.program_id);
+    Ok(interfaces
+        .into_keys()
+        .flat_map(tcx::programs)
+        .chain(filters)
+        .collect())
+}
+
+pub(crate) fn remove_all(pins: &Pins) -> Result<()> {
+    clsact::remove_filters(|filter| filter.handle == clsact::handle(pins.root()))?;
+    let mut netlink = Netlink::new()?;
+    for ifindex in pinned_interfaces(pins)? {
+        unhook(&mut netlink, pins, ifindex)?;
+    }
+    for directory in [pins.tcx(), pins.qdiscs()] {
+        let _ = fs::remove_dir(directory);
+    }
+    Ok(())
+}

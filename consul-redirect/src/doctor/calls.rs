@@ -1,0 +1,250 @@
+//! Checks each frontend, with a call over each path that serves it.
+
+use std::{cell::LazyCell, io, net::SocketAddr, time::Duration};
+
+use anyhow::{Result, ensure};
+use consul_redirect_ebpf::Outcome;
+use futures_util::{StreamExt as _, stream};
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep, timeout},
+};
+
+use super::{Expected, Report, Verdict};
+use crate::{
+    datapath::{Inspector, Prober},
+    health::{self, Finding, Severity},
+    model::{
+        plan::{Backend, Decision, Entry, Paths},
+        reason::{Code, Reason},
+        status::NodeStatus,
+    },
+};
+
+const PATIENCE: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(5);
+const CALLS_AT_ONCE: usize = 64;
+
+struct Caller<'a, F> {
+    kernel: &'a Inspector,
+    expected: Option<&'a Expected>,
+    prober: LazyCell<Result<Prober, Reason>, F>,
+}
+
+pub(super) async fn check_all(
+    status: &NodeStatus,
+    findings: &[Finding],
+    expected: Option<&Expected>,
+    kernel: &Inspector,
+    report: &mut Report,
+) {
+    let prober = LazyCell::new(|| {
+        let prober = kernel.prober();
+        prober.map_err(|error| {
+            Reason::from_error(Code::CallFailed, &error, REPAIR)
+                .within("the packet path cannot be called")
+        })
+    });
+    let caller = Caller {
+        kernel,
+        expected,
+        prober,
+    };
+    let (entries, findings) = (status.checkpoint.entries(), health::by_frontend(findings));
+    let check = async |entry: &Entry| {
+        let findings = findings.get(&entry.frontend).copied().unwrap_or_default();
+        let decision = health::decision(status, entry);
+        let mut verdicts = match &*decision {
+            Decision::Redirect(backend)
+                if findings.iter().all(|it| it.severity() < Severity::Failure) =>
+            {
+                caller.call(entry, backend).await
+            }
+            _ => Vec::new(),
+        };
+        verdicts.extend(findings.iter().map(|finding| verdict(&decision, finding)));
+        verdicts
+    };
+    let results: Vec<_> = stream::iter(entries.iter().map(check))
+        .buffered(CALLS_AT_ONCE)
+        .collect()
+        .await;
+    for (entry, verdicts) in entries.iter().zip(results) {
+        verdicts
+            .into_iter()
+            .for_each(|verdict| report.add(entry.frontend, verdict));
+    }
+
+    let plan = status.checkpoint.plan.as_ref();
+    for entry in expected.iter().flat_map(|expected| &expected.plan.entries) {
+        if plan.is_none_or(|plan| plan.get(&entry.frontend).is_none()) {
+            report.add(
+                entry.frontend,
+                Verdict::Fail(Reason::set_up("not in the loader's plan", SAME_RULES)),
+            );
+        }
+    }
+}
+
+const SAME_RULES: &str = "check that the loader runs with the same rules as doctor";
+const REPAIR: &str = "start the loader, or read its log";
+
+/// A frontend's finding, with what it means for the frontend's calls.
+pub(super) fn verdict(decision: &Decision, finding: &Finding) -> Verdict {
+    let reason = finding.reason.clone();
+    let reason = match decision {
+        Decision::Refuse(own) if *own == reason => reason.within("no agent"),
+        Decision::Leave(own) if *own == reason => reason.within("left alone"),
+        _ => reason,
+    };
+    Verdict::from(&Finding { reason, ..*finding })
+}
+
+impl<F: FnOnce() -> Result<Prober, Reason>> Caller<'_, F> {
+    async fn call(&self, entry: &Entry, backend: &Backend) -> Vec<Verdict> {
+        if let Err(error) = self.check_is_expected(entry, backend) {
+            return vec![error.into()];
+        }
+        let mut results = Vec::new();
+        if entry.paths().is_some_and(Paths::has_sockets) {
+            results.push(self.call_by_socket(entry, backend).await);
+        }
+        if entry.needs_packet_path() {
+            results.push(self.call_by_packet(entry, backend).await);
+        }
+        results
+            .into_iter()
+            .map(|result| result.unwrap_or_else(Verdict::from))
+            .collect()
+    }
+
+    fn check_is_expected(&self, entry: &Entry, backend: &Backend) -> Result<()> {
+        if let Some(now) = self.expected.and_then(|it| it.plan.get(&entry.frontend)) {
+            ensure!(
+                now.backend()
+                    .is_some_and(|now| now.address == backend.address),
+                Reason::set_up(
+                    format!(
+                        "it leads to {backend}, which the cluster and these rules no longer give"
+                    ),
+                    SAME_RULES
+                )
+            );
+            ensure!(
+                now.paths() == entry.paths(),
+                Reason::set_up(
+                    "the loader serves it by other paths than these rules give",
+                    SAME_RULES
+                )
+            );
+        }
+        Ok(())
+    }
+
+    /// How many of the frontend's calls have gone, or would have gone, to the agent.
+    fn count(&self, entry: &Entry) -> u64 {
+        let outcome = if entry.observe {
+            Outcome::WouldRedirect
+        } else {
+            Outcome::Redirected
+        };
+        self.kernel.counters(entry.frontend).0[outcome as usize]
+    }
+
+    async fn call_by_socket(&self, entry: &Entry, backend: &Backend) -> Result<Verdict> {
+        let before = self.count(entry);
+        let mut call = dial(entry.frontend.address).await;
+        ensure!(
+            self.count(entry) > before,
+            failed(
+                "the socket path did not see a call",
+                "run doctor on the node's network, in a cgroup below the one that is attached"
+            )
+        );
+        if entry.observe {
+            call = dial(backend.address).await;
+        }
+        let how = if entry.observe {
+            "would reach"
+        } else {
+            "reached"
+        };
+        Ok(self.judge(call, backend, "a call", how))
+    }
+
+    async fn call_by_packet(&self, entry: &Entry, backend: &Backend) -> Result<Verdict> {
+        const CALL: &str = "a call over the packet path";
+
+        let prober = self.prober.as_ref().map_err(Reason::clone)?;
+        let before = self.count(entry);
+        let Some(probe) = prober.send(entry.frontend, backend)? else {
+            let finding = format!("the packet path is not called, as {backend} is behind no veth");
+            return Ok(Verdict::Warn(finding));
+        };
+        let is_seen = || {
+            if entry.observe {
+                self.count(entry) > before
+            } else {
+                probe.is_translated()
+            }
+        };
+        ensure!(
+            comes_true(is_seen).await,
+            failed(
+                "the packet path did not see a call from the agent's interface",
+                "start the loader, or see that `status` counts that interface as a pod's"
+            )
+        );
+        if entry.observe {
+            return Ok(Verdict::Pass(format!("{CALL} would go to {backend}")));
+        }
+        if !entry.paths().is_some_and(Paths::has_sockets) {
+            return Ok(Verdict::Pass(format!(
+                "the packet path translated a datagram for {backend}"
+            )));
+        }
+        let call = match comes_true(|| probe.is_answered() || probe.is_refused()).await {
+            true if probe.is_answered() => Ok(()),
+            true => Err(io::ErrorKind::ConnectionRefused.into()),
+            false => Err(io::ErrorKind::TimedOut.into()),
+        };
+        Ok(self.judge(call, backend, CALL, "reached"))
+    }
+
+    fn judge(&self, result: io::Result<()>, backend: &Backend, call: &str, how: &str) -> Verdict {
+        match result {
+            Ok(()) => Verdict::Pass(format!("{call} {how} {backend}")),
+            // The default rule has three ports, and a Consul agent usually opens two.
+            Err(error)
+                if error.kind() == io::ErrorKind::ConnectionRefused
+                    && self.expected.is_some_and(|it| it.is_unused(backend)) =>
+            {
+                Verdict::Warn(format!(
+                    "{backend} neither declares nor serves this port, so the rule does not need it"
+                ))
+            }
+            Err(error) => Verdict::Fail(failed(
+                format!("{call} to {backend} failed: {error}"),
+                "check that the agent listens on its pod IP at that port, and that policy lets the node in",
+            )),
+        }
+    }
+}
+
+fn failed(message: impl Into<String>, fix: &str) -> Reason {
+    Reason::new(Code::CallFailed, message, fix)
+}
+
+async fn comes_true(condition: impl Fn() -> bool) -> bool {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() && Instant::now() < deadline {
+        sleep(POLL).await;
+    }
+    condition()
+}
+
+async fn dial(address: SocketAddr) -> io::Result<()> {
+    timeout(PATIENCE, TcpStream::connect(address))
+        .await?
+        .map(drop)
+}

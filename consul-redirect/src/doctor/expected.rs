@@ -1,0 +1,88 @@
+//! What a loader that started now would see and plan.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::time::timeout;
+
+use super::Options;
+use crate::{
+    cluster::Cluster,
+    model::{
+        checkpoint::Checkpoint,
+        plan::{Backend, Plan},
+        reason::Reason,
+        rules::Rule,
+        view::View,
+    },
+    node::Sandboxes,
+    planner::{self, Facts},
+    system,
+};
+
+const PATIENCE: Duration = Duration::from_secs(12);
+
+pub(super) struct Expected {
+    view: View,
+    pub plan: Plan,
+}
+
+impl Expected {
+    pub(super) async fn ask(
+        options: &Options,
+        rules: &[Rule],
+        stored: Option<&Checkpoint>,
+    ) -> Result<Self> {
+        let access = &options.access;
+        let api_server = access.api_server().await?;
+        let mut sandboxes = Sandboxes::new(&options.cni_results)?;
+        let last_node =
+            stored.and_then(|last| last.last_node(&access.node_name, sandboxes.local()));
+        let mut cluster = Cluster::new(access.clone(), last_node);
+        cluster.follow(rules.iter());
+        let first_view = async {
+            loop {
+                cluster.changed().await;
+                if let Some(view) = cluster.view(rules) {
+                    return Ok(view);
+                }
+                if let Some(fault) = cluster.faults(rules).into_iter().next() {
+                    return Err(fault);
+                }
+            }
+        };
+        let view = (timeout(PATIENCE, first_view).await).map_err(|_| {
+            Reason::set_up(
+                "no answer in time",
+                "check that this node can reach the API server",
+            )
+        })??;
+        sandboxes.refresh()?;
+        let facts = Facts {
+            api_server,
+            boot: system::boot_time(),
+            local: sandboxes.local(),
+            last: stored.and_then(|checkpoint| checkpoint.plan.as_deref()),
+        };
+        Ok(Self {
+            plan: planner::plan(rules, &view, facts),
+            view,
+        })
+    }
+
+    /// Whether the pod declares the port of some other frontend, and not this one.
+    pub(super) fn is_unused(&self, backend: &Backend) -> bool {
+        let declares = |backend: &Backend| {
+            let pods = self
+                .view
+                .pods
+                .values()
+                .flatten()
+                .filter(|pod| pod.uid == backend.uid);
+            pods.flat_map(|pod| &pod.ports)
+                .any(|port| port.number == backend.address.port())
+        };
+        !declares(backend)
+            && (self.plan.backends()).any(|other| other.uid == backend.uid && declares(other))
+    }
+}

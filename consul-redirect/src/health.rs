@@ -1,0 +1,321 @@
+//! The one judgement of a node. Readiness, the metrics, the log, `status` and `doctor` all show
+//! what [`assess`] finds, and judge nothing themselves.
+
+use std::{borrow::Cow, collections::BTreeMap};
+
+use crate::model::{
+    checkpoint::Checkpoint,
+    plan::{Decision, Entry, Frontend},
+    reason::{Code, Reason},
+    status::{Deviation, NodeStatus},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Finding {
+    /// `None` if it is about the whole node.
+    pub frontend: Option<Frontend>,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Severity {
+    /// All is well.
+    Notice,
+    /// Calls may not go where the operator thinks.
+    Warning,
+    /// Calls fail, or will at the next change, through no fault of the loader. It stays ready, so
+    /// that a node with no agent or an outage of the API server does not stall a rollout.
+    Failure,
+    /// The kernel does not do what the rules say, or would stop doing so. The loader is not ready.
+    Unready,
+}
+
+impl Finding {
+    pub(crate) fn severity(&self) -> Severity {
+        use Code::*;
+
+        match self.reason.code {
+            HostNetwork => Severity::Notice,
+            // Of the node, these repeat what its frontends say, and may be all that there is to say.
+            NoService | NoSelector if self.frontend.is_none() => Severity::Warning,
+            HostPortHeld | ApiServer | HostListener | Unguarded | RuleConflict
+            | NodePortBalanced | PortNotInService | HostPortShadowed | NoNodeAddress
+            | NotNodeAddress | TooManyFrontends | UnknownFrontends | CgroupNotHooked
+            | ConntrackFull | Other(_) => Severity::Warning,
+            NoPodMatches | NoUsablePod | NoIpOfFamily | NoSuchPort | NoService | NoSelector
+            | InterfaceGone | StandingAside | Unsupported | CallFailed | ViewStale
+            | WatchFailed | ConfigInvalid => Severity::Failure,
+            SetUp | LoaderStopped | NoView | PlanUnreadable | NotAttached | NotPinned
+            | NotInKernel | ApplyFailed | InterfaceNotHooked | Shadowed => Severity::Unready,
+        }
+    }
+}
+
+/// What is amiss: first with the node, and then with each frontend in the plan's order.
+pub(crate) fn assess(status: &NodeStatus) -> Vec<Finding> {
+    let about = |frontend| move |reason| Finding { frontend, reason };
+    let unsupported = unsupported(&status.checkpoint);
+    let frontends = status.checkpoint.entries().iter().flat_map(|entry| {
+        let reasons = of_frontend(status, entry, unsupported.as_ref());
+        reasons.into_iter().map(about(Some(entry.frontend)))
+    });
+    of_node(status)
+        .into_iter()
+        .map(about(None))
+        .chain(frontends)
+        .collect()
+}
+
+/// The findings of each frontend that has any.
+pub(crate) fn by_frontend(findings: &[Finding]) -> BTreeMap<Frontend, &[Finding]> {
+    let groups = findings.chunk_by(|a, b| a.frontend == b.frontend);
+    groups
+        .filter_map(|group| Some((group[0].frontend?, group)))
+        .collect()
+}
+
+pub(crate) fn is_ready(findings: &[Finding]) -> bool {
+    (findings.iter()).all(|finding| finding.severity() < Severity::Unready)
+}
+
+/// What the kernel does with a frontend's calls: what the plan says, unless it has overruled that.
+pub(crate) fn decision<'a>(status: &NodeStatus, entry: &'a Entry) -> Cow<'a, Decision> {
+    match (
+        status.kernel.deviations.get(&entry.frontend),
+        &entry.decision,
+    ) {
+        (Some(Deviation::StandsAside), _) => Cow::Owned(Decision::Leave(Reason::new(
+            Code::StandingAside,
+            "there is no agent, and no loader has followed the cluster for 10 s, so calls go where they would without consul-redirect",
+            "start the loader, or restore its access to the API server",
+        ))),
+        (Some(Deviation::InterfaceGone), Decision::Redirect(backend)) => {
+            Cow::Owned(Decision::Refuse(Reason::new(
+                Code::InterfaceGone,
+                format!("the interface of pod {} is gone", backend.pod),
+                "see that a loader runs and reaches the API server, to serve its successor",
+            )))
+        }
+        (_, planned) => Cow::Borrowed(planned),
+    }
+}
+
+fn of_node(status: &NodeStatus) -> Vec<Reason> {
+    let NodeStatus {
+        checkpoint, kernel, ..
+    } = status;
+    let (view, faults) = (&checkpoint.view, checkpoint.all_faults());
+    let mut reasons = Vec::new();
+    if !status.loader_running {
+        reasons.push(Reason::new(
+            Code::LoaderStopped,
+            "the loader is not running, so the last plan stays and changes are not followed",
+            "start `consul-redirect run`",
+        ));
+    } else if !view.waiting_for.is_empty() {
+        reasons.push(Reason::new(
+            Code::NoView,
+            format!(
+                "waiting for the first view of: {}",
+                view.waiting_for.join(", ")
+            ),
+            "if that lasts, restore the loader's access to the API server",
+        ));
+    } else if view.errors.is_empty() && !view.is_current(status.now) {
+        reasons.push(Reason::new(
+            Code::ViewStale,
+            "the loader's view is stale, as the API server has gone quiet",
+            "restore its access to the API server",
+        ));
+    }
+    if !kernel.attached {
+        let fix = "start the loader, or read its log";
+        reasons.push(Reason::new(
+            Code::NotAttached,
+            "the socket path is not attached",
+            fix,
+        ));
+    }
+    reasons.extend(
+        checkpoint
+            .plan
+            .iter()
+            .flat_map(|plan| &plan.warnings)
+            .cloned(),
+    );
+    reasons.extend(faults);
+    reasons.extend(kernel.unhooked.iter().map(|name| {
+        let message = format!("the packet path is no longer on {name}");
+        Reason::new(Code::InterfaceNotHooked, message, REPAIR)
+    }));
+    if checkpoint.unknown_entries > 0 {
+        let message = format!(
+            "{} frontends of the stored plan are not shown, as release {} wrote them",
+            checkpoint.unknown_entries, checkpoint.version
+        );
+        let fix = "use that release, or wait for this one's first view";
+        reasons.push(Reason::new(Code::UnknownFrontends, message, fix));
+    }
+    reasons
+}
+
+const REPAIR: &str = "a running loader puts that right within seconds";
+
+fn of_frontend(status: &NodeStatus, entry: &Entry, unsupported: Option<&Reason>) -> Vec<Reason> {
+    let mut reasons = Vec::new();
+    match &*decision(status, entry) {
+        Decision::Refuse(reason) | Decision::Leave(reason) => reasons.push(reason.clone()),
+        Decision::Redirect(backend) if backend.veth.is_none() => reasons.push(Reason::new(
+            Code::Unguarded,
+            format!("pod {} is behind no veth that the kernel watches, so only the API tells of its end", backend.pod),
+            "have its callers verify its certificate",
+        )),
+        Decision::Redirect(_) => {}
+    }
+    if let Some(bound) = status
+        .listeners
+        .shadowed_by(entry.frontend)
+        .filter(|_| entry.is_claimed())
+    {
+        let is = if entry.observe { "would be" } else { "is" };
+        reasons.push(Reason::new(
+            Code::HostListener,
+            format!("a host listener on {bound} {is} shadowed, and gets no redirected call"),
+            "if it needs them, take the port out of the rule",
+        ));
+    }
+    reasons.extend(unsupported.filter(|_| entry.needs_packet_path()).cloned());
+    let differs = status.kernel.deviations.get(&entry.frontend) == Some(&Deviation::Differs);
+    if differs || !status.kernel.attached {
+        let message = "the kernel does not hold this yet, or no longer";
+        reasons.push(Reason::new(Code::NotInKernel, message, REPAIR));
+    }
+    reasons
+}
+
+fn unsupported(checkpoint: &Checkpoint) -> Option<Reason> {
+    let (interface, program) = (checkpoint.interfaces.iter())
+        .find_map(|it| Some((&it.name, it.incompatible_program.as_ref()?)))?;
+    Some(Reason::new(
+        Code::Unsupported,
+        format!(
+            "the packet path cannot work beside program {program} on {interface}, which forwards or polices packets itself"
+        ),
+        "use TCP with the socket path and no allowFrom, or that CNI's own hostPort",
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{sync::Arc, time::Duration};
+
+    use super::{Severity::*, *};
+    use crate::model::{
+        checkpoint::{Stored, Uptime},
+        status::Kernel,
+    };
+
+    const SOUND: &str = r#"{"view": {"heard": {"secs": 5, "nanos": 0}, "patience": {"secs": 65, "nanos": 0}},
+        "interfaces": [{"name": "eth0", "role": "outside"}],
+        "plan": {"warnings": [], "entries": [
+            {"frontend": {"address": "10.0.0.1:53", "protocol": "udp"}, "rule": "a", "datapath": "socket",
+             "allow_from": [], "observe": false, "decision": {"redirect": {"pod": "consul/a", "uid": "u",
+                "address": "10.1.0.2:53", "ready": true, "terminating": false, "veth": {"index": 5, "name": "v"}}}}]}}"#;
+
+    fn status(checkpoint: &str) -> NodeStatus {
+        let Stored::Found(checkpoint) = Stored::parse(checkpoint.as_bytes()) else {
+            panic!("{checkpoint}");
+        };
+        NodeStatus {
+            checkpoint: checkpoint.into(),
+            kernel: Kernel {
+                attached: true,
+                ..Kernel::default()
+            },
+            listeners: Arc::default(),
+            loader_running: true,
+            now: Uptime(Duration::from_secs(10)),
+        }
+    }
+
+    fn verdict(status: &NodeStatus) -> Vec<(Code, Severity)> {
+        let findings = assess(status);
+        let worst = findings.iter().map(Finding::severity).max();
+        assert_eq!(is_ready(&findings), worst != Some(Unready));
+        (findings
+            .iter()
+            .map(|it| (it.reason.code.clone(), it.severity())))
+        .collect()
+    }
+
+    #[test]
+    fn a_sound_node_has_no_finding() {
+        assert_eq!(verdict(&status(SOUND)), []);
+    }
+
+    #[test]
+    fn each_fault_that_a_loader_of_either_release_stores_is_found() {
+        for (old, new, expected) in [
+            (
+                r#"{"view""#,
+                r#"{"apply_error": "e", "view""#,
+                (Code::ApplyFailed, Unready),
+            ),
+            (
+                r#"{"view""#,
+                r#"{"config_error": "e", "view""#,
+                (Code::ConfigInvalid, Failure),
+            ),
+            (
+                r#"{"view""#,
+                r#"{"faults": [{"code": "shadowed", "message": "m"}], "view""#,
+                (Code::Shadowed, Unready),
+            ),
+            (
+                r#"{"heard""#,
+                r#"{"errors": ["e"], "heard""#,
+                (Code::WatchFailed, Failure),
+            ),
+            (
+                r#"{"heard""#,
+                r#"{"waiting_for": ["w"], "heard""#,
+                (Code::NoView, Unready),
+            ),
+            (r#""secs": 65"#, r#""secs": 1"#, (Code::ViewStale, Failure)),
+            (
+                r#""role""#,
+                r#""fault": "f", "role""#,
+                (Code::InterfaceNotHooked, Unready),
+            ),
+            (
+                r#""role""#,
+                r#""incompatible_program": "p", "role""#,
+                (Code::Unsupported, Failure),
+            ),
+            (r#""veth""#, r#""later""#, (Code::Unguarded, Warning)),
+        ] {
+            assert_eq!(
+                verdict(&status(&SOUND.replace(old, new))),
+                [expected],
+                "{new}"
+            );
+        }
+    }
+
+    #[test]
+    fn each_way_in_which_the_kernel_departs_from_the_plan_is_found() {
+        for (deviation, expected) in [
+            (Deviation::Differs, (Code::NotInKernel, Unready)),
+            (Deviation::InterfaceGone, (Code::InterfaceGone, Failure)),
+            (Deviation::StandsAside, (Code::StandingAside, Failure)),
+        ] {
+            let mut status = status(SOUND);
+            status.kernel.deviations =
+                [(status.checkpoint.entries()[0].frontend, deviation)].into();
+            assert_eq!(verdict(&status), [expected]);
+        }
+        let mut status = status(SOUND);
+        status.kernel.unhooked.push("eth0".into());
+        assert_eq!(verdict(&status), [(Code::InterfaceNotHooked, Unready)]);
+    }
+}

@@ -1,0 +1,36 @@
+//! The commands that serve the Helm charts: ours, and Consul's.
+
+mod manifests;
+pub(crate) mod removal;
+mod strip;
+mod yaml;
+
+use std::io::{self, Read as _, Write as _};
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+
+/// Far above any chart's output: Helm cannot store a release of more than 1 MiB compressed.
+const MAX_MANIFEST_MIB: u64 = 64;
+
+/// From standard input to standard output.
+pub(crate) fn strip_host_ports(off_node_callers_allowed: bool) -> Result<()> {
+    let stripped = strip::strip(&read_manifests()?, off_node_callers_allowed)?;
+    let mut stdout = io::stdout().lock();
+    let written = stdout.write_all(stripped.as_bytes());
+    (written.and_then(|()| stdout.flush())).context("cannot write the manifests")
+}
+
+fn read_manifests() -> Result<String> {
+    let limit = MAX_MANIFEST_MIB << 20;
+    let mut bytes = Vec::new();
+    let read = io::stdin().take(limit + 1).read_to_end(&mut bytes);
+    read.context("cannot read the manifests from standard input")?;
+    ensure!(
+        bytes.len() as u64 <= limit,
+        "the manifests are larger than {MAX_MANIFEST_MIB} MiB"
+    );
+    let text = String::from_utf8(bytes)
+        .ok()
+        .filter(|text| !text.contains('\0'));
+    text.ok_or_else(|| anyhow!("the manifests are not UTF-8 text; save them as UTF-8"))
+}

@@ -1,0 +1,257 @@
+//! Rules: what the operator asks for, checked and in normal form.
+
+mod names;
+mod port;
+mod selector;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use ipnet::IpNet;
+pub(crate) use names::{Namespace, RuleName, ServiceName};
+pub(crate) use port::{PortSpec, Protocol, TargetPort};
+pub(crate) use selector::{Labels, Selector};
+use serde::{Deserialize, Serialize};
+
+const DEFAULT_NAMESPACE: &str = "consul";
+const DEFAULT_SELECTOR: &str = "app=consul,component=client";
+const DEFAULT_PORTS: [u16; 3] = [8500, 8501, 8502];
+const MAX_RANGES: usize = 256;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Fields", into = "Fields")]
+pub(crate) struct Rule {
+    pub name: RuleName,
+    pub source: Source,
+    /// Sorted, with no port twice for one protocol.
+    pub ports: Vec<PortSpec>,
+    /// The rule names a Service and no port. Nobody asked for `ports` then, so they lose every conflict.
+    pub ports_are_implied: bool,
+    pub allow_from: Vec<IpNet>,
+    pub datapath: PodPath,
+    pub observe: bool,
+}
+
+impl Rule {
+    /// As far as the rule alone tells: its Service may add UDP ports.
+    pub(crate) fn needs_packet_path(&self) -> bool {
+        self.datapath == PodPath::Packet
+            || !self.allow_from.is_empty()
+            || self.ports.iter().any(|spec| spec.protocol == Protocol::Udp)
+    }
+}
+
+/// Where a rule's selector comes from.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Source {
+    Pods {
+        namespace: Namespace,
+        selector: Selector,
+    },
+    Service(ServiceName),
+}
+
+impl Source {
+    pub(crate) fn namespace(&self) -> &Namespace {
+        match self {
+            Self::Pods { namespace, .. } => namespace,
+            Self::Service(service) => &service.namespace,
+        }
+    }
+}
+
+/// How local pods' TCP is translated.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", try_from = "String")]
+pub(crate) enum PodPath {
+    #[default]
+    Socket,
+    Packet,
+}
+
+impl TryFrom<String> for PodPath {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "socket" => Ok(Self::Socket),
+            "packet" => Ok(Self::Packet),
+            _ => Err(format!("{text:?} is not a datapath; use socket or packet")),
+        }
+    }
+}
+
+/// A rule as it is written. Flags and files both come through here.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Fields {
+    pub name: RuleName,
+    #[serde(
+        default,
+        skip_serializing_if = "Option::is_none",
+        deserialize_with = "present"
+    )]
+    pub service: Option<ServiceName>,
+    #[serde(
+        default,
+        skip_serializing_if = "Option::is_none",
+        deserialize_with = "present"
+    )]
+    pub namespace: Option<Namespace>,
+    #[serde(
+        default,
+        skip_serializing_if = "Option::is_none",
+        deserialize_with = "present"
+    )]
+    pub selector: Option<Selector>,
+    #[serde(
+        default,
+        skip_serializing_if = "Option::is_none",
+        deserialize_with = "present"
+    )]
+    pub ports: Option<Vec<PortSpec>>,
+    #[serde(default)]
+    pub allow_from: Option<Vec<Range>>,
+    #[serde(default)]
+    pub datapath: PodPath,
+    #[serde(default)]
+    pub observe: bool,
+}
+
+/// A key with its value left out is a mistake, and must not quietly mean the default.
+fn present<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
+    value: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(value).map(Some)
+}
+
+impl TryFrom<Fields> for Rule {
+    type Error = anyhow::Error;
+
+    fn try_from(fields: Fields) -> Result<Self> {
+        let Fields {
+            name,
+            service,
+            namespace,
+            selector,
+            ports,
+            allow_from,
+            datapath,
+            observe,
+        } = fields;
+        let source = match (service, namespace, selector) {
+            (Some(service), None, None) => Source::Service(service),
+            (Some(_), ..) => bail!(
+                "rule {name} has a service and also a namespace or selector; the Service gives both, so remove them"
+            ),
+            (None, namespace, selector) => Source::Pods {
+                namespace: namespace.map_or_else(|| DEFAULT_NAMESPACE.parse(), Ok)?,
+                selector: selector.map_or_else(|| DEFAULT_SELECTOR.parse(), Ok)?,
+            },
+        };
+
+        let has_service = matches!(source, Source::Service(_));
+        let ports_are_implied = has_service && ports.is_none();
+        let mut ports = ports.unwrap_or_else(|| DEFAULT_PORTS.map(PortSpec::tcp).into());
+        ensure!(
+            has_service || !ports.is_empty(),
+            "rule {name} has no ports; list at least one, such as 8501"
+        );
+        ports.sort_by_key(|spec| (spec.port, spec.protocol));
+        if let Some([first, _]) = ports
+            .array_windows()
+            .find(|[a, b]| (a.port, a.protocol) == (b.port, b.protocol))
+        {
+            bail!(
+                "duplicate port {}/{} in rule {name}; list each port once",
+                first.port,
+                first.protocol
+            );
+        }
+        if let Some(spec) = ports.iter().find(|spec| has_service && spec.is_remapped()) {
+            bail!(
+                "port {spec} of rule {name} has a target, but the Service gives the target ports; remove it"
+            );
+        }
+
+        let ranges: BTreeSet<_> = allow_from
+            .into_iter()
+            .flatten()
+            .map(|Range(net)| net)
+            .collect();
+        ensure!(
+            ranges.len() <= MAX_RANGES,
+            "rule {name} allows {} ranges and the limit is {MAX_RANGES}; use wider ones",
+            ranges.len()
+        );
+        Ok(Self {
+            name,
+            source,
+            ports,
+            ports_are_implied,
+            allow_from: ranges.into_iter().collect(),
+            datapath,
+            observe,
+        })
+    }
+}
+
+impl From<Rule> for Fields {
+    fn from(rule: Rule) -> Self {
+        let (service, namespace, selector) = match rule.source {
+            Source::Service(service) => (Some(service), None, None),
+            Source::Pods {
+                namespace,
+                selector,
+            } => (None, Some(namespace), Some(selector)),
+        };
+        Self {
+            name: rule.name,
+            service,
+            namespace,
+            selector,
+            ports: (!rule.ports_are_implied).then_some(rule.ports),
+            allow_from: Some(rule.allow_from.into_iter().map(Range).collect()),
+            datapath: rule.datapath,
+            observe: rule.observe,
+        }
+    }
+}
+
+/// A range of callers: a CIDR, or one address.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Range(IpNet);
+
+impl std::str::FromStr for Range {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim();
+        let net = (text.parse().ok())
+            .or_else(|| text.parse::<std::net::IpAddr>().ok().map(IpNet::from))
+            .with_context(|| {
+                format!("{text:?} is not an address range; write one like 10.0.0.0/8 or fd00::/64")
+            })?;
+        // 10.1.2.3/8 may be a slip for /28, and would let in far more than was meant.
+        ensure!(
+            net == net.trunc(),
+            "{net} has bits set beyond its prefix; write {} for the range, or {} for the one address",
+            net.trunc(),
+            net.addr()
+        );
+        ensure!(
+            net.addr() == net.addr().to_canonical(),
+            "{net} is a mapped range; write it in IPv4 form"
+        );
+        Ok(Self(net))
+    }
+}
+
+impl TryFrom<String> for Range {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}

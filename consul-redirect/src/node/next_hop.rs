@@ -1,0 +1,236 @@
+//! Finds the way to a backend: its route, and on a bridge its MAC and port.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io, mem,
+    net::IpAddr,
+    thread,
+    time::Duration,
+};
+
+use consul_redirect_ebpf::Mac;
+use netlink_packet_core::NLM_F_CREATE;
+use netlink_packet_route::{
+    AddressFamily, RouteNetlinkMessage as Message,
+    neighbour::{NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState},
+    route::{RouteAttribute, RouteMessage},
+};
+
+use super::{
+    Topology,
+    devices::{Devices, Kind},
+    netlink::Netlink,
+};
+
+/// A pod on the bridge answers within microseconds. A later answer comes as a notification.
+const POLLS: u32 = 20;
+const POLL_INTERVAL: Duration = Duration::from_micros(500);
+
+/// The fields of the same names in a `BackendValue`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct NextHop {
+    pub route: u32,
+    pub veth: u32,
+    pub mtu: u32,
+    pub mac: Mac,
+}
+
+/// The next hop of each backend.
+pub(crate) struct NextHops {
+    netlink: Netlink,
+    known: BTreeMap<IpAddr, NextHop>,
+    /// Of the topology that they were found in. `None` if they are to be found again.
+    version: Option<u64>,
+}
+
+impl NextHops {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self {
+            netlink: Netlink::new()?,
+            known: BTreeMap::new(),
+            version: None,
+        })
+    }
+
+    pub(crate) fn known(&self) -> &BTreeMap<IpAddr, NextHop> {
+        &self.known
+    }
+
+    /// Has the next update look again, which also keeps the neighbour entries fresh.
+    pub(crate) fn expire(&mut self) {
+        self.version = None;
+    }
+
+    pub(crate) fn update(&mut self, backends: &BTreeSet<IpAddr>, topology: &Topology) {
+        let version = Some(topology.version());
+        if mem::replace(&mut self.version, version) != version || !self.known.keys().eq(backends) {
+            let last = mem::take(&mut self.known);
+            for &ip in backends {
+                let hop = find(
+                    &mut self.netlink,
+                    topology.devices(),
+                    ip,
+                    last.get(&ip).copied(),
+                );
+                self.known.insert(ip, hop);
+            }
+        }
+    }
+}
+
+/// All zeros if the node has no route to `ip`.
+fn find(netlink: &mut Netlink, devices: &Devices, ip: IpAddr, last: Option<NextHop>) -> NextHop {
+    let Some((route, device)) =
+        route(netlink, ip).and_then(|index| Some((index, devices.get(&index)?)))
+    else {
+        return NextHop::default();
+    };
+    let (mac, veth) = match device.kind {
+        Kind::Bridge => Neighbour {
+            netlink,
+            bridge: route,
+            ip,
+        }
+        .resolve(last),
+        Kind::Pair => (Mac::default(), route),
+        _ => (Mac::default(), 0),
+    };
+    NextHop {
+        route,
+        veth,
+        mac,
+        mtu: devices
+            .get(&veth)
+            .map_or(device.mtu, |veth| veth.mtu.min(device.mtu)),
+    }
+}
+
+fn family(ip: IpAddr) -> AddressFamily {
+    if ip.is_ipv4() {
+        AddressFamily::Inet
+    } else {
+        AddressFamily::Inet6
+    }
+}
+
+fn route(netlink: &mut Netlink, ip: IpAddr) -> Option<u32> {
+    let mut request = RouteMessage::default();
+    request.header.address_family = family(ip);
+    request.header.destination_prefix_length = if ip.is_ipv4() { 32 } else { 128 };
+    request
+        .attributes
+        .push(RouteAttribute::Destination(ip.into()));
+    let Message::NewRoute(route) = netlink.request(Message::GetRoute(request), 0).ok()?? else {
+        return None;
+    };
+    route
+        .attributes
+        .into_iter()
+        .find_map(|attribute| match attribute {
+            RouteAttribute::Oif(index) => Some(index),
+            _ => None,
+        })
+}
+
+/// The node's neighbour entry for a pod. Bridged traffic never uses it, so we keep it fresh.
+struct Neighbour<'a> {
+    netlink: &'a mut Netlink,
+    bridge: u32,
+    ip: IpAddr,
+}
+
+impl Neighbour<'_> {
+    /// The pod's MAC and its port on the bridge.
+    fn resolve(&mut self, last: Option<NextHop>) -> (Mac, u32) {
+        let (state, cached) = self.read();
+        let is_fixed = matches!(state, NeighbourState::Permanent | NeighbourState::Noarp);
+        if let Some(mac) = cached {
+            let port = self.port_of(mac);
+            let was_confirmed = last.is_some_and(|last| (last.mac, last.veth) == (mac, 0));
+            if port.is_some() || is_fixed || was_confirmed {
+                if state == NeighbourState::Stale {
+                    let _ = self.ask();
+                }
+                return (mac, port.unwrap_or(0));
+            }
+            // No port has that MAC: it was an earlier pod's. The kernel would take seconds to notice.
+            let _ = self
+                .netlink
+                .request(Message::DelNeighbour(self.message()), 0);
+        }
+
+        let _ = self.ask();
+        // Do not wait again and again for a pod that has never answered.
+        let polls = if last.is_none_or(|last| last.mac.is_known()) {
+            POLLS
+        } else {
+            1
+        };
+        let answer = (0..polls).find_map(|_| {
+            self.read().1.or_else(|| {
+                thread::sleep(POLL_INTERVAL);
+                None
+            })
+        });
+        match answer {
+            Some(mac) => (mac, self.port_of(mac).unwrap_or(0)),
+            None => last
+                .and_then(|last| Some((last.mac, self.port_of(last.mac)?)))
+                .unwrap_or_default(),
+        }
+    }
+
+    fn message(&self) -> NeighbourMessage {
+        let mut message = NeighbourMessage::default();
+        message.header.family = family(self.ip);
+        message.header.ifindex = self.bridge;
+        message
+            .attributes
+            .push(NeighbourAttribute::Destination(self.ip.into()));
+        message
+    }
+
+    fn get(&mut self, request: NeighbourMessage) -> Option<NeighbourMessage> {
+        match self
+            .netlink
+            .request(Message::GetNeighbour(request), 0)
+            .ok()??
+        {
+            Message::NewNeighbour(found) => Some(found),
+            _ => None,
+        }
+    }
+
+    fn read(&mut self) -> (NeighbourState, Option<Mac>) {
+        let Some(entry) = self.get(self.message()) else {
+            return (NeighbourState::None, None);
+        };
+        let mac = entry
+            .attributes
+            .into_iter()
+            .find_map(|attribute| match attribute {
+                NeighbourAttribute::LinkLayerAddress(bytes) => bytes.try_into().ok().map(Mac),
+                _ => None,
+            });
+        (entry.header.state, mac)
+    }
+
+    /// Has the kernel resolve the address, as if it had a packet to send there.
+    fn ask(&mut self) -> io::Result<()> {
+        let mut message = self.message();
+        message.header.flags = NeighbourFlags::Use;
+        self.netlink
+            .request(Message::NewNeighbour(message), NLM_F_CREATE)
+            .map(drop)
+    }
+
+    fn port_of(&mut self, mac: Mac) -> Option<u32> {
+        let mut request = NeighbourMessage::default();
+        request.header.family = AddressFamily::Bridge;
+        request.attributes = vec![
+            NeighbourAttribute::LinkLayerAddress(mac.0.into()),
+            NeighbourAttribute::Controller(self.bridge),
+        ];
+        self.get(request).map(|entry| entry.header.ifindex)
+    }
+}
