@@ -177,7 +177,7 @@ impl Frontends {
             packet.inspect(|packet| packet.locate(&mut backend));
         }
         // The socket path lets go of pods only once all their interfaces are hooked. It does not take
-        // them back for each new pod, whose hooks are there before its first container starts.
+        // them back while a new pod waits for its hooks, which would switch every pod's path each time.
         let pods_are_hooked = match pod_hooks {
             PodHooks::Attached => true,
             PodHooks::Pending => {

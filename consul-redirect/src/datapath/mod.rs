@@ -166,7 +166,7 @@ impl Datapath {
                 self.frontends.write(redirects, devices, Some(packet))
             }
             // Pods that were left to it need the socket path first.
-            _ if !self.socket.is_attached() => Ok(()),
+            _ if !self.socket.is_settled() => Ok(()),
             _ => self.packet.turn_off(&self.pins),
         });
         // A stray serves the pods until our programs are everywhere.

@@ -92,6 +92,14 @@ impl SocketPath {
         self.hooks.state(Site::Root) == Some(&State::Attached)
     }
 
+    /// Whether every cgroup that was there at the start has had its turn.
+    pub(super) fn is_settled(&self) -> bool {
+        matches!(
+            self.hooks.state(Site::Root),
+            Some(State::Attached | State::Failed(_))
+        )
+    }
+
     pub(super) fn faults(&self) -> impl Iterator<Item = Reason> {
         self.hooks.faults()
     }
