@@ -7,9 +7,10 @@
 //! | Pods of node `I` | `10.N.I.0/24` | `fd00:N:I::/64` |
 //! | Outside hosts | `10.N.255.0/24` | `fd00:N:ff::/64` |
 
+use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, Mutex};
 
 use ipnet::IpNet;
 
@@ -18,6 +19,10 @@ use crate::{Cgroup, Host, Machine, Shape};
 const NODES: u8 = 0;
 const OUTSIDE: u8 = 255;
 const GATEWAY: u8 = 254;
+
+/// The numbers that no network has. The one that has been free the longest is used next, since the
+/// hub may still have sockets to a former network's addresses.
+static FREE: LazyLock<Mutex<VecDeque<u8>>> = LazyLock::new(|| Mutex::new((1..=250).collect()));
 
 /// The address families of a node and its pods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,11 +103,11 @@ impl Network {
     pub fn on(hub: Host) -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
         let serial = NEXT.fetch_add(1, Ordering::Relaxed);
-        let (number, switch) = ((serial % 250) as u8 + 1, format!("lan{serial}"));
+        let number = FREE.lock().unwrap().pop_front();
         let network = Self {
             hub,
-            number,
-            switch,
+            number: number.expect("at most 250 networks at once"),
+            switch: format!("lan{serial}"),
             members: Mutex::default(),
         };
         let switch = &network.switch;
@@ -216,11 +221,15 @@ impl Drop for Network {
             .get_mut()
             .unwrap_or_else(|poison| poison.into_inner());
         members.machines.iter().for_each(Machine::power_off);
-        let _ = self
+        let deleted = self
             .hub
             .command("ip")
             .args(["link", "delete", &self.switch])
             .status();
+        // The hub's addresses and routes on this network go with the switch.
+        if deleted.is_ok_and(|status| status.success()) {
+            FREE.lock().unwrap().push_back(self.number);
+        }
     }
 }
 
