@@ -24,6 +24,27 @@ impl Status {
         self.find(ip, port, "udp")
     }
 
+    /// A counter, summed over the frontends of one protocol. Panics if there is no such frontend.
+    #[track_caller]
+    pub fn count(&self, protocol: &str, outcome: &str) -> u64 {
+        (self.frontends().iter())
+            .filter(|frontend| frontend["protocol"] == protocol)
+            .map(|frontend| frontend["counters"][outcome].as_u64().unwrap())
+            .reduce(|sum, count| sum + count)
+            .expect("a frontend of that protocol")
+    }
+
+    /// The warnings about the node as a whole.
+    pub fn warnings(&self) -> &[Value] {
+        items(&self.0["warnings"])
+    }
+
+    /// The node's warnings that have this code.
+    pub fn warnings_with(&self, code: &str) -> Vec<&Value> {
+        let warnings = self.warnings().iter();
+        warnings.filter(|warning| warning["code"] == code).collect()
+    }
+
     /// Whether the kernel holds the plan that is shown.
     pub fn is_applied(&self) -> bool {
         let mut warnings = self
@@ -56,8 +77,10 @@ impl Deref for Status {
     }
 }
 
+/// A list that is missing must not pass for an empty one.
+#[track_caller]
 fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
+    list.as_array().expect("a list in the status")
 }
 
 impl Machine {
@@ -105,17 +128,24 @@ impl Machine {
 pub struct Metrics(pub String);
 
 impl Metrics {
-    /// The sum of the samples of `consul_redirect_<name>` that carry all of `labels`; 0 if none do.
+    /// The sum of the samples of `consul_redirect_<name>` that carry all of `labels`. Panics if
+    /// there is none, so that a metric that is missing or misspelt cannot pass for zero.
+    #[track_caller]
     pub fn sum(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
         let name = format!("consul_redirect_{name}");
         let labels: Vec<_> = labels
             .iter()
             .map(|(key, value)| format!("{key}=\"{value}\""))
             .collect();
-        (self.0.lines())
+        let sum = (self.0.lines())
             .filter_map(|line| line.strip_prefix(&name)?.rsplit_once(' '))
             .filter(|(series, _)| series.is_empty() || series.starts_with('{'))
             .filter(|(series, _)| labels.iter().all(|label| series.contains(label)))
-            .fold(0.0, |sum, (_, value)| sum + value.parse::<f64>().unwrap())
+            .map(|(_, value)| value.parse::<f64>().unwrap())
+            .reduce(|sum, value| sum + value);
+        let Some(sum) = sum else {
+            panic!("no sample of {name} has {labels:?}:\n{}", self.0);
+        };
+        sum
     }
 }

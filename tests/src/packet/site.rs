@@ -168,11 +168,9 @@ impl Site {
     }
 
     /// A counter in `status`, summed over the node's frontends of one protocol.
+    #[track_caller]
     pub fn count(&self, protocol: &str, outcome: &str) -> u64 {
-        (self.node.status().frontends().iter())
-            .filter(|frontend| frontend["protocol"] == protocol)
-            .map(|frontend| frontend["counters"][outcome].as_u64().unwrap())
-            .sum()
+        self.node.status().count(protocol, outcome)
     }
 }
 

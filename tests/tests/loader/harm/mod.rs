@@ -77,11 +77,9 @@ impl Site {
     }
 
     /// A counter in `status`, summed over the frontends of one protocol.
+    #[track_caller]
     fn count(&self, protocol: &str, outcome: &str) -> u64 {
-        (self.status().frontends().iter())
-            .filter(|frontend| frontend["protocol"] == protocol)
-            .map(|frontend| frontend["counters"][outcome].as_u64().unwrap())
-            .sum()
+        self.status().count(protocol, outcome)
     }
 
     /// Gives the addresses of `former` to a pod of another namespace, which listens on its port.
