@@ -17,6 +17,21 @@ fn wait_for_repairs(node: &Node, kind: &str, count: usize) {
     eventually(repairs, count as f64);
 }
 
+/// Only an audit finds damage, so a count of zero means nothing until one has run. This adds an
+/// entry that no call uses, waits for the audit that removes it, and expects that one repair.
+#[track_caller]
+fn assert_an_audit_finds_no_damage(node: &Node) {
+    let (mappings, bait) = (node.mappings(), SocketAddr::new(node.ip(), 9));
+    node.write_mapping(bait, bait);
+    eventually(|| node.mappings(), mappings);
+
+    // The loader's one thread serves this only after it has finished the audit.
+    let metrics = node.loader().metrics();
+    let repairs =
+        ["pin", "link", "entry"].map(|kind| metrics.sum("repairs_total", &[("kind", kind)]));
+    assert_eq!(repairs, [0.0, 0.0, 1.0], "pins, links and entries");
+}
+
 #[test]
 fn flushing_the_firewall_has_no_effect() {
     let lab = Lab::start();
@@ -26,8 +41,8 @@ fn flushing_the_firewall_has_no_effect() {
     let load = Load::start(&node.pod(), node.ip(), 8501);
 
     node.sh("iptables -F; iptables -t nat -F; nft flush ruleset; conntrack -F");
+    assert_an_audit_finds_no_damage(&node);
     assert_eq!(load.outcomes(), [Reached(agent.id())]);
-    assert_eq!(node.loader().metrics().sum("repairs_total", &[]), 0.0);
 }
 
 #[test]
@@ -117,12 +132,9 @@ fn a_change_of_plan_is_not_counted_as_a_repair() {
     let lab = Lab::start();
     let node = lab.node().redirecting();
     node.agent().start().delete();
-    let agent = node.agent().start();
+    node.agent().start();
 
-    // One real repair shows that a whole pass has run since.
-    node.delete_mapping((node.ip(), 8500).into());
-    eventually(|| node.dial(node.ip(), 8500), Reached(agent.id()));
-    eventually(|| node.loader().metrics().sum("repairs_total", &[]), 1.0);
+    assert_an_audit_finds_no_damage(&node);
 }
 
 #[test]
