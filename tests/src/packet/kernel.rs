@@ -87,6 +87,7 @@ pub fn capacity(node: &Node, name: &str) -> usize {
 
 /// Deletes every entry of a map, behind the loader's back.
 pub fn empty(node: &Node, name: &str) {
+    assert_ne!(entries(node, name), 0, "{name} is empty already");
     let map = map(node, name);
     for entry in node.bpftool(&format!("map dump {map}")).as_array().unwrap() {
         let key: Vec<_> = entry["key"]

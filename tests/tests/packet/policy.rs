@@ -94,7 +94,10 @@ fn a_rule_that_rejects_gives_the_caller_its_error_at_once() {
         );
 
         for call in [site.forwarded_calls(STATS), site.forwarded_calls(GOSSIP)].concat() {
+            let before = site.count("tcp", "redirected");
             assert_eq!(call.dial(), Refused, "{call}");
+            // A call that was not redirected would be refused too, by the node.
+            assert!(site.count("tcp", "redirected") > before, "{call}");
         }
         assert_eq!(site.count("tcp", "refused"), 0);
     });
