@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use lab::{Cgroup, Host, Node, Reached, Refused, eventually};
+use lab::{Cgroup, Host, Node, Reached, Refused, Signal, eventually};
 
 use crate::admission::assert_kept_out;
 use crate::site::{GOSSIP, STATS, Site, allow, local_rule, on_every_site};
@@ -129,6 +129,65 @@ fn flags_override_the_role_that_is_found_for_an_interface() {
         for call in site.forwarded_calls(GOSSIP) {
             assert_eq!(call.dial(), Reached(agent.id()), "{call}");
         }
+    });
+}
+
+/// Routes a range of each family through the pod, which makes its interface lead outside.
+fn route_through_the_pod(site: &Site, verb: &str) {
+    let (v4, v6) = (site.pod.ip(), site.pod.ipv6());
+    site.node.ip_batch(&format!(
+        "route {verb} 192.168.7.0/24 via {v4}\nroute {verb} fd00:cccc::/64 via {v6}"
+    ));
+}
+
+/// Adds such routes, has `delete` delete them, and expects the pod to be served as one again.
+fn assert_a_pod_again_after(delete: impl Fn(&Site) + Sync) {
+    on_every_site(|site| {
+        let agent = site.serve();
+        route_through_the_pod(site, "add");
+        eventually(|| role(site, site.pod.interface()), Some("outside".into()));
+
+        delete(site);
+
+        eventually(|| role(site, site.pod.interface()), Some("pod".into()));
+        site.assert_served_by(&agent);
+    });
+}
+
+#[test]
+fn a_pod_is_a_pod_again_once_a_route_through_it_is_deleted() {
+    assert_a_pod_again_after(|site| route_through_the_pod(site, "delete"));
+}
+
+#[test]
+fn a_pod_is_a_pod_again_though_the_loader_misses_that_deletion() {
+    assert_a_pod_again_after(|site| {
+        // The ninth column counts the notifications for which a socket had no room.
+        let lost = || -> u64 {
+            let sockets = site.node.sh("cat /proc/net/netlink");
+            let drops = |line: &str| {
+                line.split_whitespace()
+                    .nth(8)
+                    .unwrap()
+                    .parse::<u64>()
+                    .unwrap()
+            };
+            sockets.lines().skip(1).map(drops).sum()
+        };
+        site.loader().signal(Signal::STOP);
+        // These routes say nothing of any interface, so only the overflow can prompt a new look.
+        let mut batches = (0..=u8::MAX).map(|high| {
+            let route = |low| format!("route add blackhole 172.16.{high}.{low}\n");
+            (0..=u8::MAX).map(route).collect::<String>()
+        });
+        while lost() == 0 {
+            site.node.ip_batch(&batches.next().expect("an overflow"));
+        }
+
+        let before = lost();
+        route_through_the_pod(site, "delete");
+        assert!(lost() >= before + 2, "the loader was told of a deletion");
+        site.loader().signal(Signal::CONT);
     });
 }
 
