@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd as _, FromRawFd as _, OwnedFd};
 use std::os::unix::ffi::OsStrExt as _;
 
 use lab::bpf::{Hook, Program};
+use lab::{eventually, wait_until};
 
 use crate::kernel::{capacity, entries, map, programs};
 use crate::raw::{self, Kind};
@@ -57,11 +58,21 @@ fn a_call_whose_rewrite_fails_is_dropped_and_counts_once_as_failed() {
 }
 
 #[test]
-fn a_connection_that_finds_the_established_table_full_works_and_counts_once() {
+fn a_connection_that_finds_the_established_table_full_works_counts_once_and_is_reported() {
     on_every_site(|site| {
         site.serve();
-        // It would remove the filling, which belongs to no interface.
-        site.loader().kill();
+        // The filling belongs to no interface, so the loader's first garbage collection removes it.
+        // The next is minutes away.
+        fill(site, 1);
+        eventually(|| entries(&site.node, "connections"), 0);
+        let is_reported = || {
+            !site
+                .node
+                .status()
+                .warnings_with("conntrack_full")
+                .is_empty()
+        };
+        assert!(!is_reported());
         let room = capacity(&site.node, "connections");
         fill(site, room);
         let calls = site.forwarded_calls(STATS);
@@ -73,6 +84,7 @@ fn a_connection_that_finds_the_established_table_full_works_and_counts_once() {
         }
         assert_eq!(entries(&site.node, "flows"), 2 * calls.len());
         assert_eq!(counts(site, "tcp"), [calls.len() as u64, 0]);
+        wait_until("the warning", is_reported);
     });
 }
 
@@ -91,7 +103,7 @@ fn fill(site: &Site, count: usize) {
     // SAFETY: the descriptor is new, and nothing else owns it.
     let map =
         unsafe { OwnedFd::from_raw_fd(bpf(OBJ_GET, [pin.as_ptr() as u64, 0, 0, 0, 0, 0, 0])) };
-    let tuples: Vec<_> = (0..count as u64).map(|n| [n, 0, 0, 0, 0]).collect();
+    let tuples: Vec<_> = (1..=count as u64).map(|n| [n, 0, 0, 0, 0]).collect();
     let values = vec![[0_u8; 80]; count];
     let (keys, values) = (tuples.as_ptr() as u64, values.as_ptr() as u64);
     let count_and_map = count as u64 | (map.as_raw_fd() as u64) << 32;
