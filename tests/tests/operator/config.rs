@@ -32,6 +32,12 @@ fn a_rule_can_be_added_and_removed_while_another_carries_load() {
         format!("- {{name: otel, namespace: {namespace}, selector: app=otel, ports: [4317]}}\n");
     fs::write(&config, format!("{CONSUL}{otel}")).unwrap();
     eventually(|| pod.dial(node.ip(), 4317), Reached(collector.id()));
+    let otel_calls = || {
+        node.loader()
+            .metrics()
+            .sum("calls_total", &[("rule", "otel")])
+    };
+    assert!(otel_calls() > 0.0);
     fs::write(&config, CONSUL).unwrap();
     eventually(|| pod.dial(node.ip(), 4317), Refused);
 
@@ -105,33 +111,57 @@ fn a_bad_file_keeps_the_old_rules_in_force_and_is_shown() {
 }
 
 #[test]
-fn new_rules_that_rbac_forbids_do_not_stop_the_old_ones_being_followed() {
+fn new_rules_that_rbac_forbids_are_reported_while_the_old_ones_are_followed() {
     let (lab, config) = (Lab::start(), scratch::file("rules", CONSUL));
     let (node, user, namespace) = (lab.node(), lab.api().user(), lab.api().namespace());
     let watching =
         |resource| json!({"apiGroups": [""], "resources": [resource], "verbs": ["list", "watch"]});
     user.grant(None, watching("nodes"));
     user.grant(Some("consul"), watching("pods"));
-    node.launch()
+    let loader = node
+        .launch()
         .kubeconfig(user.kubeconfig())
         .args([Path::new("--config"), &config])
         .start();
+    let validity = || loader.metrics().sum("config_valid", &[]);
+    assert_eq!(validity(), 1.0);
 
     fs::write(
         &config,
         format!("rules: [{{name: other, namespace: {namespace}}}]"),
     )
     .unwrap();
-    node.wait_for_status("the refusal", |status| {
-        status.0["view"]["errors"].to_string().contains("RBAC")
-    });
+    let status = node.wait_for_status("the refusal", |status| status["config_error"].is_string());
+    assert_says(&status["config_error"].to_string(), &["RBAC", &namespace]);
+    loader.wait_for_log(&["WARN", &namespace]);
+    assert_eq!(validity(), 0.0);
     let agent = node.agent().start();
     assert_eq!(node.pod().dial(node.ip(), 8501), Reached(agent.id()));
+    assert_eq!(loader.get("/readyz").unwrap().status, 200);
 
     user.grant(Some(&namespace), watching("pods"));
     node.wait_for_status("the new rule", |status| {
-        status.frontend(node.ip(), 8501)["rule"] == "other"
+        status.frontend(node.ip(), 8501)["rule"] == "other" && status["config_error"].is_null()
     });
+    assert_eq!(validity(), 1.0);
+}
+
+#[test]
+fn a_rule_whose_service_is_missing_takes_no_default_port_from_another_rule() {
+    let lab = Lab::start();
+    let rules = "[{name: a, service: other/missing}, {name: consul}]";
+    let node = following(&lab, &scratch::file("rules", rules));
+    let (agent, pod) = (node.agent().start(), node.pod());
+
+    for port in [8500, 8501, 8502] {
+        assert_eq!(pod.dial(node.ip(), port), Reached(agent.id()), "{port}");
+    }
+    let status = node.status();
+    assert!(
+        warnings(&status).contains(&"rule_conflict"),
+        "{:#}",
+        status.0
+    );
 }
 
 #[test]
