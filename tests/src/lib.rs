@@ -29,6 +29,7 @@ pub mod cluster;
 mod consul;
 mod dial;
 pub mod docs;
+mod health;
 mod host;
 mod lab;
 mod load;

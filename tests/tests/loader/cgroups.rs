@@ -1,8 +1,9 @@
-//! Finding the node's root cgroup from inside a container.
+//! Finding the node's root cgroup from inside a container, and losing it.
 //!
-//! These loaders get no `--cgroup`. They run in mount namespaces where the machine's cgroup2
-//! hierarchy is not mounted, so all that they can find belongs to their node.
+//! A loader that gets no `--cgroup` runs in a mount namespace where the machine's cgroup2
+//! hierarchy is not mounted, so all that it can find belongs to its node.
 
+use std::fs;
 use std::process::Command;
 
 use lab::{Cgroup, Lab, Node, Process, Reached, eventually, finish, tools};
@@ -94,4 +95,21 @@ fn the_root_is_found_on_unified_and_hybrid_hosts_and_beside_a_containers_own() {
         node.wait_for_backend(&agent);
         assert_in_order(&node, &agent);
     }
+}
+
+#[test]
+fn a_loader_whose_cgroup_is_removed_is_not_ready() {
+    let lab = Lab::start();
+    let (node, cgroup) = (lab.node(), Cgroup::threaded("doomed"));
+    node.agent().create();
+    node.launch().cgroup(cgroup.path()).start();
+
+    fs::remove_dir(cgroup.path()).unwrap();
+
+    // This doctor is given a cgroup that exists, so it can only learn of the other from the loader.
+    node.assert_unready(
+        &node.launch(),
+        "apply_failed",
+        cgroup.path().to_str().unwrap(),
+    );
 }

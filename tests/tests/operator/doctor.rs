@@ -1,18 +1,8 @@
 //! `doctor`: each failure comes with its fix.
 
-use lab::{Finished, Lab, assert_says, eventually, scratch};
+use std::fs;
 
-/// Asserts that doctor failed and that each failure has a fix. Returns the failures with their fixes.
-#[track_caller]
-fn failures(doctor: Finished) -> String {
-    assert_eq!(doctor.code, Some(1), "{}", doctor.stdout);
-    let lines: Vec<_> = doctor.stdout.lines().chain([""]).collect();
-    let failed = lines.windows(2).filter(|pair| pair[0].starts_with("FAIL"));
-    failed
-        .inspect(|pair| assert!(pair[1].trim_start().starts_with("fix: "), "{pair:?}"))
-        .map(|pair| pair.join("\n") + "\n")
-        .collect()
-}
+use lab::{Lab, Launch, assert_says, eventually, scratch};
 
 #[test]
 fn on_a_sound_node_it_passes_with_a_real_call_through_each_of_the_loaders_frontends() {
@@ -47,7 +37,7 @@ fn it_tells_a_missing_agent_from_one_that_does_not_listen() {
     let lab = Lab::start();
     let node = lab.node().redirecting();
     assert_says(
-        &failures(node.launch().doctor()),
+        &node.launch().doctor().failures(),
         &["no agent", "no pod in namespace consul"],
     );
 
@@ -58,7 +48,7 @@ fn it_tells_a_missing_agent_from_one_that_does_not_listen() {
         &doctor.stdout,
         &[":8500 (pod", "neither declares nor serves"],
     );
-    let failed = failures(doctor);
+    let failed = doctor.failures();
     assert_says(&failed, &[":8502/tcp", "refused", "listens on its pod IP"]);
     assert!(
         !failed.contains(":8500") && !failed.contains(":8501"),
@@ -88,7 +78,7 @@ fn it_names_each_fault_of_the_set_up() {
         (launch.clone().pin_dir(&plain), ["bpffs", "mount -t bpf"]),
         (launch.clone().under(&powerless), ["privileges", "root"]),
     ] {
-        assert_says(&failures(launch.doctor()), &fault);
+        assert_says(&launch.doctor().failures(), &fault);
     }
     assert!(!node.pin_dir().exists(), "doctor changes nothing");
 }
@@ -103,7 +93,34 @@ fn it_finds_a_plan_that_a_dead_loader_left_behind() {
     node.agent().create();
 
     assert_says(
-        &failures(node.launch().doctor()),
+        &node.launch().doctor().failures(),
         &["not running", "no longer give"],
     );
+}
+
+#[test]
+fn a_semicolon_in_a_cause_changes_neither_the_cause_nor_the_fix() {
+    let lab = Lab::start();
+    let node = lab.node();
+    node.agent().create();
+    let missing = scratch::directory("plain");
+    let faults: [&dyn Fn(&str) -> Launch; 4] = [
+        &|name| node.launch().cgroup(missing.join(name)),
+        &|name| node.launch().kubeconfig(missing.join(name)),
+        &|name| node.launch().pin_dir(missing.join(name)),
+        // The kernel's error for this comes with no fix of its own.
+        &|name| {
+            let pin_dir = node.pin_dir().join(name);
+            fs::create_dir_all(pin_dir.join("v1/maps/frontends")).unwrap();
+            node.launch().pin_dir(pin_dir)
+        },
+    ];
+
+    for fault in faults {
+        let [plain, odd] = ["one-two", "one; two"].map(|name| fault(name).doctor().failures());
+
+        let names_it = |line: &str| line.starts_with("FAIL") && line.contains("one; two");
+        assert!(odd.lines().any(names_it), "{odd}");
+        assert_eq!(odd, plain.replace("one-two", "one; two"));
+    }
 }

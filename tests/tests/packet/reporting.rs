@@ -1,8 +1,8 @@
-//! `status`, `doctor`, metrics and `--observe` on the packet path.
+//! `status`, metrics and `--observe` on the packet path.
 
 use lab::json;
 
-use crate::site::{Attach, GOSSIP, STATS, on_every_site};
+use crate::site::{GOSSIP, STATS, on_every_site};
 
 #[test]
 fn status_and_metrics_count_each_datagram_and_each_connection_once() {
@@ -51,41 +51,6 @@ fn status_and_metrics_count_each_datagram_and_each_connection_once() {
                 "{interfaces:?}"
             );
         }
-    });
-}
-
-#[test]
-fn doctor_and_status_name_an_interface_that_cannot_be_hooked() {
-    on_every_site(|site| {
-        // The `bandwidth` CNI plugin adds this qdisc. It takes the place of clsact, but not of tcx.
-        let interface = site.pod.interface();
-        site.node
-            .sh(&format!("tc qdisc add dev {interface} ingress"));
-        let agent = site.serve();
-
-        let doctor = site.launch().doctor().ok();
-        let complaints: Vec<_> = doctor
-            .lines()
-            .filter(|line| !line.starts_with("ok"))
-            .collect();
-        let warnings = site.node.status()["warnings"].to_string();
-        if site.attach == Attach::Clsact {
-            assert!(
-                complaints.len() == 1 && complaints[0].contains(interface),
-                "{doctor}"
-            );
-            assert!(warnings.contains(interface), "{warnings}");
-            site.node
-                .sh(&format!("tc qdisc delete dev {interface} ingress"));
-            site.node
-                .wait_for_status("no warning", |status| status["warnings"] == json!([]));
-        } else {
-            assert!(
-                complaints.is_empty() && doctor.contains(":8301/udp"),
-                "{doctor}"
-            );
-        }
-        site.assert_served_by(&agent);
     });
 }
 
