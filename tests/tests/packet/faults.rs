@@ -66,28 +66,40 @@ fn pauses(loader: &Loader) -> Vec<u64> {
     loader.log().lines().filter_map(pause).collect()
 }
 
-#[test]
-fn attempts_to_load_the_packet_path_back_off_until_the_cause_is_gone() {
-    let site = &Site::new(Shape::Routed, Attach::Tcx);
-    let agent = site.agent().create();
+/// Starts a loader that finds a map of another shape where the packet path pins its flows.
+fn spawn_over_a_wrong_map(site: &Site) -> Loader {
     site.node.launch().start().terminate();
-    let flows = site.node.pin("maps/flows");
     site.node.bpftool(&format!(
         "map create {} type hash key 4 value 4 entries 1 name flows",
-        flows.display()
+        site.node.pin("maps/flows").display()
     ));
+    site.launch().spawn()
+}
 
-    let loader = site.launch().spawn();
+#[test]
+fn attempts_to_load_the_packet_path_back_off() {
+    let site = &Site::new(Shape::Routed, Attach::Tcx);
+
+    let loader = spawn_over_a_wrong_map(site);
+
+    wait_until("three attempts", || pauses(&loader).len() >= 3);
+    assert_eq!(pauses(&loader)[..3], [2, 4, 8]);
+}
+
+#[test]
+fn the_socket_path_serves_until_the_packet_path_can_be_loaded() {
+    let site = &Site::new(Shape::Routed, Attach::Tcx);
+    let agent = site.agent().create();
+
+    spawn_over_a_wrong_map(site);
 
     site.node
         .assert_unready(&site.launch(), "apply_failed", "flows");
     for call in site.calls_from(&site.pod, STATS) {
         assert_eq!(call.dial(), Reached(agent.id()), "{call}");
     }
-    wait_until("three attempts", || pauses(&loader).len() >= 3);
-    assert_eq!(pauses(&loader)[..3], [2, 4, 8]);
 
-    fs::remove_file(flows).unwrap();
+    fs::remove_file(site.node.pin("maps/flows")).unwrap();
     site.node.assert_ready(&site.launch());
     site.assert_served_by(&agent);
 }
