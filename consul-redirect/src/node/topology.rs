@@ -1,4 +1,4 @@
-//! The node's interfaces: read whole once a minute, and kept up from notifications in between.
+//! The node's interfaces: read whole now and then, and kept up from notifications in between.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,8 +19,10 @@ use super::{
     netlink::{Groups, Netlink, Notifications},
 };
 
-/// Leaves time for the loop's next turn, so that a missed notification is mended within a minute.
-const READ_WHOLE_EVERY: Duration = Duration::from_secs(56);
+/// The kernel says when it has dropped a notification, and all is then read at once. These periods
+/// are for changes that it never tells of, which routes are known to have.
+const READ_WHOLE_EVERY: Duration = Duration::from_mins(10);
+const READ_ROUTES_EVERY: Duration = Duration::from_secs(56);
 /// Longer than a CNI takes to set up a pod.
 const SET_UP_TIME: Duration = Duration::from_secs(5);
 
@@ -38,7 +40,8 @@ pub(crate) struct Topology {
 
 /// What only the packet path needs. A node of a large cluster has thousands of routes.
 struct Routes {
-    are_outdated: bool,
+    /// `None` if reading them is due.
+    read_at: Option<Instant>,
     /// The addresses whose neighbour entries matter.
     neighbours: BTreeSet<IpAddr>,
 }
@@ -72,7 +75,7 @@ impl Topology {
             (self.notifications.join(Groups::ROUTES)).context("cannot subscribe to routes")?;
         }
         self.routes = Some(Routes {
-            are_outdated: self.routes.as_ref().is_none_or(|last| last.are_outdated),
+            read_at: self.routes.as_ref().and_then(|last| last.read_at),
             neighbours,
         });
         self.refresh_routes()
@@ -102,6 +105,12 @@ impl Topology {
             Some(time) if time.elapsed() >= READ_WHOLE_EVERY => drop(self.read_whole()),
             Some(_) => {}
         }
+        if (self.routes.as_ref())
+            .and_then(|routes| routes.read_at)
+            .is_some_and(|time| time.elapsed() >= READ_ROUTES_EVERY)
+        {
+            self.note_change();
+        }
         self.read_far_ends();
         Ok(())
     }
@@ -120,10 +129,14 @@ impl Topology {
     }
 
     fn refresh_routes(&mut self) -> Result<()> {
-        if let Some(routes) = self.routes.as_mut().filter(|routes| routes.are_outdated) {
+        if let Some(routes) = self
+            .routes
+            .as_mut()
+            .filter(|routes| routes.read_at.is_none())
+        {
             devices::read_routes(&mut self.netlink, &mut self.devices)
                 .context("cannot list the node's routes")?;
-            routes.are_outdated = false;
+            routes.read_at = Some(Instant::now());
         }
         Ok(())
     }
@@ -240,7 +253,7 @@ impl Topology {
     fn note_change(&mut self) {
         self.version += 1;
         if let Some(routes) = &mut self.routes {
-            routes.are_outdated = true;
+            routes.read_at = None;
         }
     }
 }
