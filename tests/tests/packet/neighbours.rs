@@ -4,9 +4,9 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use lab::bpf::{Hook, Kind, Program};
-use lab::{Shape, Status, Value, eventually};
+use lab::{Reached, Shape, Status, Value, eventually};
 
-use crate::kernel::programs;
+use crate::kernel::{entries, programs};
 use crate::site::{Attach, GOSSIP, STATS, Site, on_every_site};
 
 /// The length of an IPv4 UDP payload that the other program drops.
@@ -132,4 +132,21 @@ fn a_cni_that_forwards_with_ebpf_makes_packet_path_frontends_unsupported() {
             assert_eq!(call.connect().greeting.id, agent.id());
         }
     });
+}
+
+#[test]
+fn pods_keep_the_socket_path_where_the_packet_path_would_not_serve_them() {
+    for is_bypassed in [true, false] {
+        let site = &Site::new(Shape::Routed, Attach::Tcx);
+        let _cni = is_bypassed.then(|| install(site, "cil_from_container", Attach::Tcx));
+        let roles = (!is_bypassed).then_some("--pod-interfaces=none*");
+        let agent = site.agent().create();
+        site.launch().args(roles).start();
+
+        for call in site.calls_from(&site.pod, STATS) {
+            assert_eq!(call.dial(), Reached(agent.id()), "{call}");
+        }
+        // Only the packet path tracks connections.
+        assert_eq!(entries(&site.node, "flows"), 0);
+    }
 }

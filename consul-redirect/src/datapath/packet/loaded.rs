@@ -48,7 +48,8 @@ pub(crate) enum PodHooks {
     /// Some have not had their turn.
     Pending,
     Attached,
-    /// Some pod would reach the node itself.
+    /// Some pod would go unserved: its hooks are missing or bypassed, or no interface is known as a
+    /// pod's.
     Failed,
 }
 
@@ -229,7 +230,10 @@ impl Loaded {
                 .is_some_and(|it| it.role == Role::POD)
         };
         let states = || self.hooks.states().filter(|&(index, _)| is_pods(index));
-        if states().any(|(_, state)| matches!(state, State::Failed(_))) {
+        let is_useless = |(index, state): (u32, &State)| {
+            matches!(state, State::Failed(_)) || self.survey.program_on(index).is_some()
+        };
+        if states().any(is_useless) || (self.is_settled && states().next().is_none()) {
             PodHooks::Failed
         } else if self.is_settled && states().all(|(_, state)| *state == State::Attached) {
             PodHooks::Attached
