@@ -121,7 +121,7 @@ fn of_node(status: &NodeStatus) -> Vec<Reason> {
             ),
             "if that lasts, restore the loader's access to the API server",
         ));
-    } else if view.errors.is_empty() && !view.is_current(status.now) {
+    } else if view.is_quiet(status.now) && faults.iter().all(|it| it.code != Code::WatchFailed) {
         reasons.push(Reason::new(
             Code::ViewStale,
             "the loader's view is stale, as the API server has gone quiet",

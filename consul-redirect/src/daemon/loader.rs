@@ -5,8 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail};
-use tracing::{info, warn};
+use anyhow::{Context as _, Result, bail};
+use tracing::info;
 
 use super::{
     Snapshot, changes,
@@ -30,8 +30,8 @@ use crate::{
 
 /// A first start that fails on bad input does so within this time, and has then pinned nothing.
 const PROBATION: Duration = Duration::from_secs(4);
-/// The kernel takes milliseconds to list its sockets.
-const LISTENER_PERIOD: Duration = Duration::from_secs(30);
+/// To list its sockets the kernel walks a hash table, which takes as long as a minute of audits.
+const LISTENER_PERIOD: Duration = Duration::from_mins(5);
 
 pub(super) struct Loader {
     pub cluster: Cluster,
@@ -62,6 +62,7 @@ struct Faults {
     node: Option<Reason>,
     audit: Option<Reason>,
     apply: Option<Reason>,
+    store: Option<Reason>,
 }
 
 impl Loader {
@@ -225,11 +226,10 @@ impl Loader {
         }
         let checkpoint = self.checkpoint();
         if self.stored.as_ref() != Some(&checkpoint) {
-            if let Err(error) = self.datapath.store(&checkpoint) {
-                self.apply_errors += 1;
-                warn!("cannot store the plan for `status`: {error:#}");
-            }
-            self.stored = Some(checkpoint);
+            let stored = (self.datapath.store(&checkpoint))
+                .context("cannot store the plan for `status` and for the next loader");
+            self.stored = stored.is_ok().then_some(checkpoint);
+            self.faults.store = self.fault_of(stored);
         }
     }
 
@@ -241,6 +241,7 @@ impl Loader {
             node,
             audit,
             apply,
+            store,
         } = &self.faults;
         let (mut view, blocked) = (self.view.clone(), self.blocked_reload());
         view.errors.extend(blocked.iter().map(Reason::to_string));
@@ -248,9 +249,7 @@ impl Loader {
         faults.extend(
             watches
                 .iter()
-                .chain(apply)
-                .chain(audit)
-                .chain(node)
+                .chain([apply, audit, node, store].into_iter().flatten())
                 .cloned(),
         );
         faults.extend(self.datapath.faults(devices));

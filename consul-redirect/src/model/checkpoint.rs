@@ -76,7 +76,12 @@ impl Freshness {
 
     /// Whether a change in the cluster would have been heard of.
     pub(crate) fn is_current(&self, now: Uptime) -> bool {
-        self.errors.is_empty() && self.age(now).is_some_and(|age| age <= self.patience)
+        self.errors.is_empty() && !self.is_quiet(now)
+    }
+
+    /// Whether some watch has been quiet for longer than a sound one is.
+    pub(crate) fn is_quiet(&self, now: Uptime) -> bool {
+        self.age(now).is_none_or(|age| age > self.patience)
     }
 }
 

@@ -133,6 +133,7 @@ fn new_rules_that_rbac_forbids_are_reported_while_the_old_ones_are_followed() {
     .unwrap();
     let status = node.wait_for_status("the refusal", |status| status["config_error"].is_string());
     assert_says(&status["config_error"].to_string(), &["RBAC", &namespace]);
+    assert_says(&status["view"]["errors"].to_string(), &["RBAC"]);
     loader.wait_for_log(&["WARN", &namespace]);
     assert_eq!(validity(), 0.0);
     let agent = node.agent().start();
