@@ -2,6 +2,7 @@
 
 use std::{io, iter};
 
+use anyhow::{Context as _, Result};
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
 };
@@ -34,17 +35,18 @@ fn messages(mut bytes: &[u8]) -> impl Iterator<Item = io::Result<NetlinkMessage<
 }
 
 impl Netlink {
-    pub(crate) fn new() -> io::Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         Ok(Self {
-            socket: open()?,
+            socket: open().context("cannot open a netlink socket")?,
             sequence: 0,
         })
     }
 
     /// The kernel heeds the filters of a dump only on such a socket.
-    pub(crate) fn strict() -> io::Result<Self> {
+    pub(crate) fn strict() -> Result<Self> {
         let netlink = Self::new()?;
-        netlink.socket.set_netlink_get_strict_chk(true)?;
+        (netlink.socket.set_netlink_get_strict_chk(true))
+            .context("cannot open a netlink socket")?;
         Ok(netlink)
     }
 

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use anyhow::Result;
 use consul_redirect_ebpf::Mac;
 use netlink_packet_core::NLM_F_CREATE;
 use netlink_packet_route::{
@@ -44,7 +45,7 @@ pub(crate) struct NextHops {
 }
 
 impl NextHops {
-    pub(crate) fn new() -> io::Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         Ok(Self {
             netlink: Netlink::new()?,
             known: BTreeMap::new(),

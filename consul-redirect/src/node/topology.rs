@@ -50,7 +50,7 @@ impl Topology {
     /// It is empty until the first [`Self::refresh`].
     pub(crate) fn new() -> Result<Self> {
         Ok(Self {
-            netlink: Netlink::strict().context("cannot open a netlink socket")?,
+            netlink: Netlink::strict()?,
             notifications: Notifications::subscribe().context("cannot subscribe to netlink")?,
             devices: Devices::new(),
             read_at: None,

@@ -81,7 +81,7 @@ impl Interfaces {
         );
         Ok(Self {
             pins: pins.clone(),
-            netlink: Netlink::new().context("cannot open a netlink socket")?,
+            netlink: Netlink::new()?,
             programs,
             mechanism: if has_tcx && attachment != Attachment::Clsact {
                 Mechanism::Tcx

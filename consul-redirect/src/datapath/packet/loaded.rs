@@ -6,7 +6,7 @@ use std::{
     net::IpAddr,
 };
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use consul_redirect_ebpf::{BackendValue, Interface, Role};
 use tracing::info;
 
@@ -81,11 +81,11 @@ impl Loaded {
         object.ensure_pins(repairs)?;
         Ok(Self {
             options: options.clone(),
-            netlink: Netlink::new().context("cannot open a netlink socket")?,
+            netlink: Netlink::new()?,
             hooks: HookSet::new(interfaces, tc::pinned_interfaces(pins)?),
             maps: Maps::new(&object)?,
             roles: BTreeMap::new(),
-            next_hops: NextHops::new().context("cannot open a netlink socket")?,
+            next_hops: NextHops::new()?,
             survey: Survey::default(),
             connections: object.map("connections")?,
             conntrack_fault: None,
