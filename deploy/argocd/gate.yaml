@@ -8,7 +8,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     helm.sh/hook: pre-upgrade
     helm.sh/hook-weight: "-1"
@@ -21,7 +21,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     helm.sh/hook: pre-upgrade
     helm.sh/hook-weight: "-1"
@@ -44,7 +44,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     helm.sh/hook: pre-upgrade
     helm.sh/hook-weight: "-1"
@@ -66,7 +66,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     helm.sh/hook: pre-upgrade
     helm.sh/hook-weight: "-1"
@@ -88,7 +88,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     helm.sh/hook: pre-upgrade
     helm.sh/hook-weight: "-1"
@@ -110,7 +110,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     helm.sh/hook: pre-upgrade
     # A failed Job stays for a day, without its rights: its log says what to change.
@@ -125,7 +125,7 @@ spec:
       labels:
         app.kubernetes.io/name: consul-redirect
         app.kubernetes.io/instance: "consul-redirect"
-        app.kubernetes.io/version: "0.2.0"
+        app.kubernetes.io/version: "0.3.0"
         sidecar.istio.io/inject: "false"
         kuma.io/sidecar-injection: disabled
         app.kubernetes.io/component: test
@@ -170,7 +170,7 @@ spec:
             requests:
               cpu: 5m
               memory: 64Mi
-          image: "REGISTRY/consul-redirect:0.2.0"
+          image: "REGISTRY/consul-redirect:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:

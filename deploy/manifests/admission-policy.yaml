@@ -7,7 +7,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   failurePolicy: Fail
   matchConditions:
@@ -38,7 +38,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   policyName: consul-redirect-own-lease
   validationActions: [Deny]

@@ -8,7 +8,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -18,7 +18,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 data:
   rules.yaml: |
     rules:
@@ -38,7 +38,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - apiGroups: [""]
     resources: [nodes]
@@ -51,7 +51,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -69,7 +69,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -86,7 +86,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - apiGroups: [""]
     resources: [pods]
@@ -100,7 +100,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -118,7 +118,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -136,7 +136,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   selector:
     matchLabels:
@@ -152,7 +152,7 @@ spec:
       labels:
         app.kubernetes.io/name: consul-redirect
         app.kubernetes.io/instance: "consul-redirect"
-        app.kubernetes.io/version: "0.2.0"
+        app.kubernetes.io/version: "0.3.0"
         sidecar.istio.io/inject: "false"
         kuma.io/sidecar-injection: disabled
         app.kubernetes.io/component: loader
@@ -184,7 +184,7 @@ spec:
       initContainers:
         - name: mount-bpffs
           args: [mount-bpffs]
-          image: "REGISTRY/consul-redirect:0.2.0"
+          image: "REGISTRY/consul-redirect:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
@@ -227,7 +227,7 @@ spec:
                   fieldPath: metadata.uid
             - name: REPORT_TO
               value: consul-redirect/consul-redirect
-          image: "REGISTRY/consul-redirect:0.2.0"
+          image: "REGISTRY/consul-redirect:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           resources:

@@ -8,7 +8,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -18,7 +18,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 data:
   rules.yaml: |
     rules:
@@ -37,7 +37,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - apiGroups: [""]
     resources: [nodes]
@@ -50,7 +50,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -68,7 +68,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -85,7 +85,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - apiGroups: [""]
     resources: [pods]
@@ -99,7 +99,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -117,7 +117,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -135,7 +135,7 @@ metadata:
   labels:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   selector:
     matchLabels:
@@ -151,7 +151,7 @@ spec:
       labels:
         app.kubernetes.io/name: consul-redirect
         app.kubernetes.io/instance: "consul-redirect"
-        app.kubernetes.io/version: "0.2.0"
+        app.kubernetes.io/version: "0.3.0"
         sidecar.istio.io/inject: "false"
         kuma.io/sidecar-injection: disabled
         app.kubernetes.io/component: loader
@@ -183,7 +183,7 @@ spec:
       initContainers:
         - name: mount-bpffs
           args: [mount-bpffs]
-          image: "REGISTRY/consul-redirect:0.2.0"
+          image: "REGISTRY/consul-redirect:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
@@ -225,7 +225,7 @@ spec:
                   fieldPath: metadata.uid
             - name: REPORT_TO
               value: consul-redirect/consul-redirect
-          image: "REGISTRY/consul-redirect:0.2.0"
+          image: "REGISTRY/consul-redirect:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
