@@ -10,6 +10,7 @@ pub(crate) mod report;
 pub(crate) mod rules;
 pub(crate) mod sandbox;
 pub(crate) mod status;
+pub(crate) mod stripped;
 pub(crate) mod view;
 
 /// For property tests: the same cases in every run.

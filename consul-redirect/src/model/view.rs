@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use serde::{Deserialize, Serialize};
 
-use super::rules::{Labels, Namespace, Protocol, ServiceName, TargetPort};
+use super::rules::{Labels, Namespace, PortSpec, Protocol, ServiceName, TargetPort};
 
 /// All that a set of rules needs to know of the cluster, each part from a whole list.
 #[derive(Clone, Debug, Default)]
@@ -73,6 +73,8 @@ pub(crate) struct Pod {
     pub created: Timestamp,
     pub ips: Vec<IpAddr>,
     pub ports: Vec<ContainerPort>,
+    /// The hostPorts that were [taken off](super::stripped) it.
+    pub stripped: Vec<PortSpec>,
     pub host_network: bool,
     pub ready: bool,
     pub terminating: bool,

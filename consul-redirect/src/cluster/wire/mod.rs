@@ -8,9 +8,9 @@ use std::net::IpAddr;
 use k8s_openapi::apimachinery::pkg::{apis::meta::v1::Time, util::intstr::IntOrString};
 use serde::Deserialize;
 
-use crate::{
-    model::rules::{Labels, Protocol, TargetPort},
-    model::view as objects,
+use crate::model::{
+    rules::{Labels, Protocol, TargetPort},
+    stripped, view as objects,
 };
 
 /// Declares structs in which every field may be missing.
@@ -54,6 +54,8 @@ sparse! {
     struct Annotations {
         #[serde(rename = "kubernetes.io/config.mirror")]
         mirror_of: Option<String>,
+        #[serde(rename = "consul-redirect/host-ports")]
+        stripped: String,
     }
     pub(crate) struct Unread {}
 
@@ -239,6 +241,7 @@ impl From<Pod> for objects::Pod {
                     .chain([&status.pod_ip]),
             ),
             ports: ports.collect(),
+            stripped: stripped::parse(&metadata.annotations.stripped),
             host_network: spec.host_network,
             ready: condition("Ready", "True"),
             terminating,

@@ -1,0 +1,16 @@
+//! The hostPorts that were taken off a pod, as an annotation on it: `8501/TCP,53:8600/UDP`.
+//!
+//! The chart's admission policy and `strip-host-ports` both write it. A container's port follows the
+//! colon where it differs from the hostPort. It tells what needs a rule, and never makes the loader
+//! claim a port: whoever can annotate a pod could otherwise take the kubelet's.
+
+use super::rules::PortSpec;
+
+pub(crate) const ANNOTATION: &str = "consul-redirect/host-ports";
+
+/// The ports in the annotation's value. An item that is no port names nothing, and is left out.
+pub(crate) fn parse(text: &str) -> Vec<PortSpec> {
+    text.split(',')
+        .filter_map(|item| item.parse().ok())
+        .collect()
+}
