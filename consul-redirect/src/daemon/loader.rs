@@ -25,6 +25,7 @@ use crate::{
         plan::Entry,
         reason::{Code, Reason},
         rules::{self, Rule},
+        sandbox::Local,
         status::{Kernel, Listeners, NodeStatus},
         view::{ApiServer, Node},
     },
@@ -253,7 +254,11 @@ impl Loader {
             plan: Arc::clone(&planned.plan),
             is_applied: health::is_ready(&snapshot.findings),
             node: node.clone(),
-            addresses: sandboxes.local().addresses.clone(),
+            local: Local {
+                addresses: sandboxes.local().addresses.clone(),
+                routes: sandboxes.local().routes.clone(),
+                ..Local::default()
+            },
             pods: pods.collect(),
             has_cilium: (sandboxes.topology.devices().values()).any(|it| it.name == CILIUM_DEVICE),
         });

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
+use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +13,8 @@ use super::view::Pod;
 pub(crate) struct Local {
     /// The addresses on the node's own interfaces.
     pub addresses: BTreeSet<IpAddr>,
+    /// The destinations of its local routes, which make an address its own without an interface.
+    pub routes: BTreeSet<IpNet>,
     /// Oldest first.
     pub sandboxes: Vec<Sandbox>,
     /// The UID of each sandbox's owner, and the index of its veth.
@@ -44,6 +47,13 @@ pub(crate) struct Owner {
 }
 
 impl Local {
+    /// Whether the node takes what is sent to `ip` as its own.
+    pub(crate) fn has(&self, ip: IpAddr) -> bool {
+        ip.is_loopback()
+            || self.addresses.contains(&ip)
+            || self.routes.iter().any(|range| range.contains(&ip))
+    }
+
     /// The newest sandbox that has one of `ips`.
     pub(crate) fn holder_of(&self, ips: &[IpAddr]) -> Option<&Sandbox> {
         (self.sandboxes.iter()).rfind(|sandbox| sandbox.ips.iter().any(|ip| ips.contains(ip)))

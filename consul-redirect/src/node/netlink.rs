@@ -1,8 +1,9 @@
 //! Requests and notifications on a netlink socket.
 
-use std::{io, iter, marker::PhantomData};
+use std::{io, iter, marker::PhantomData, os::fd::AsRawFd as _};
 
 use anyhow::{Context as _, Result};
+use libc::sock_filter;
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader,
     NetlinkMessage, NetlinkPayload, NetlinkSerializable,
@@ -164,6 +165,29 @@ impl<M: NetlinkDeserializable> Notifications<M> {
         self.0.get_ref()
     }
 
+    /// Has the kernel queue only the messages that a program of classic BPF accepts.
+    pub(super) fn filter(&self, program: &[sock_filter]) -> io::Result<()> {
+        let program = libc::sock_fprog {
+            len: program.len() as u16,
+            filter: program.as_ptr().cast_mut(),
+        };
+        // SAFETY: the kernel copies the struct and `len` instructions, all of which outlive the call.
+        let result = unsafe {
+            libc::setsockopt(
+                self.socket().as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_ATTACH_FILTER,
+                (&raw const program).cast(),
+                size_of_val(&program) as libc::socklen_t,
+            )
+        };
+        if result == 0 {
+            Ok(())
+        } else {
+            Err(io::Error::last_os_error())
+        }
+    }
+
     /// Completes when there may be something to receive.
     pub(crate) async fn ready(&self) {
         match self.0.ready(Interest::READABLE | Interest::ERROR).await {
@@ -189,5 +213,20 @@ impl<M: NetlinkDeserializable> Notifications<M> {
             }
         });
         datagrams.flatten()
+    }
+}
+
+/// An instruction of a filter.
+pub(super) fn step(code: u32, k: u32) -> sock_filter {
+    jump(code, k, 0)
+}
+
+/// An instruction of a filter that skips `jt` others if its test holds.
+pub(super) fn jump(code: u32, k: u32, jt: u8) -> sock_filter {
+    sock_filter {
+        code: code as u16,
+        jt,
+        jf: 0,
+        k,
     }
 }

@@ -119,13 +119,7 @@ impl NextHops {
 /// The address that a route or a neighbour entry is for.
 fn subject(notification: &Message) -> Option<IpAddr> {
     match notification {
-        Message::NewRoute(route) | Message::DelRoute(route) => {
-            route.attributes.iter().find_map(|it| match *it {
-                RouteAttribute::Destination(RouteAddress::Inet(ip)) => Some(ip.into()),
-                RouteAttribute::Destination(RouteAddress::Inet6(ip)) => Some(ip.into()),
-                _ => None,
-            })
-        }
+        Message::NewRoute(route) | Message::DelRoute(route) => destination(route),
         Message::NewNeighbour(entry) | Message::DelNeighbour(entry) => {
             entry.attributes.iter().find_map(|it| match *it {
                 NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => Some(ip.into()),
@@ -170,7 +164,8 @@ fn family(ip: IpAddr) -> AddressFamily {
     }
 }
 
-fn route(netlink: &mut Netlink, ip: IpAddr) -> Option<u32> {
+/// The interface by which the node reaches `ip`.
+pub(crate) fn route(netlink: &mut Netlink, ip: IpAddr) -> Option<u32> {
     let mut request = RouteMessage::default();
     request.header.address_family = family(ip);
     request.header.destination_prefix_length = if ip.is_ipv4() { 32 } else { 128 };
@@ -180,10 +175,25 @@ fn route(netlink: &mut Netlink, ip: IpAddr) -> Option<u32> {
     let Message::NewRoute(route) = netlink.request(Message::GetRoute(request), 0).ok()?? else {
         return None;
     };
+    interface(&route)
+}
+
+pub(super) fn destination(route: &RouteMessage) -> Option<IpAddr> {
     route
         .attributes
-        .into_iter()
-        .find_map(|attribute| match attribute {
+        .iter()
+        .find_map(|attribute| match *attribute {
+            RouteAttribute::Destination(RouteAddress::Inet(ip)) => Some(ip.into()),
+            RouteAttribute::Destination(RouteAddress::Inet6(ip)) => Some(ip.into()),
+            _ => None,
+        })
+}
+
+pub(super) fn interface(route: &RouteMessage) -> Option<u32> {
+    route
+        .attributes
+        .iter()
+        .find_map(|attribute| match *attribute {
             RouteAttribute::Oif(index) => Some(index),
             _ => None,
         })

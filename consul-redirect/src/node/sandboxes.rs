@@ -8,6 +8,7 @@ use tokio::select;
 use super::{
     Topology,
     devices::Kind,
+    local_routes::LocalRoutes,
     records::{Record, Records},
 };
 use crate::model::{
@@ -21,6 +22,7 @@ const IPVS_DEVICE: &str = "kube-ipvs0";
 pub(crate) struct Sandboxes {
     pub topology: Topology,
     records: Records,
+    local_routes: LocalRoutes,
     local: Local,
     addresses: Relation<u32, IpAddr>,
     /// The interfaces whose records have changed, until the topology has been read.
@@ -33,6 +35,7 @@ impl Sandboxes {
         let mut sandboxes = Self {
             records: Records::new(records),
             topology: Topology::new()?,
+            local_routes: LocalRoutes::new()?,
             local: Local::default(),
             addresses: Relation::default(),
             suspects: BTreeSet::new(),
@@ -59,6 +62,7 @@ impl Sandboxes {
         select! {
             () = self.topology.changed() => {}
             () = self.records.ready() => {}
+            () = self.local_routes.changed() => {}
         }
     }
 
@@ -70,7 +74,11 @@ impl Sandboxes {
         self.suspects.clear();
         changed.iter().for_each(|&index| self.combine(index));
         self.changed.extend(&changed);
-        Ok(!changed.is_empty())
+        let Some(routes) = self.local_routes.refresh(&changed)? else {
+            return Ok(!changed.is_empty());
+        };
+        self.local.routes = routes;
+        Ok(true)
     }
 
     /// The interfaces that have come, gone or changed since the last call, or whose records have.

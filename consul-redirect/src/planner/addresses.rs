@@ -5,6 +5,8 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
+use ipnet::IpNet;
+
 use super::facts::Facts;
 use crate::model::{
     reason::{Code, Reason, some_of},
@@ -54,20 +56,28 @@ pub(crate) fn of_pods(node: &Node, local: &Local) -> impl Iterator<Item = IpAddr
 /// The addresses at which a rule's ports are served. `listed` is what [`own`] gives.
 pub(super) fn chosen(choices: &[Addresses], listed: &[IpAddr], local: &Local) -> Vec<IpAddr> {
     // A link-local IPv6 address means nothing without its interface, and each veth has one.
-    let is_unscoped = |ip: &&IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    let all = || listed.iter().chain(&local.addresses).filter(is_unscoped);
+    let is_unscoped = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    let all = || {
+        let routed = local.routes.iter().filter_map(sole_address);
+        let assigned = listed.iter().chain(&local.addresses).copied();
+        assigned.chain(routed).filter(is_unscoped)
+    };
     let mut chosen = BTreeSet::<IpAddr>::new();
     for choice in choices {
         match choice {
             Addresses::Node => chosen.extend(listed),
             Addresses::All => chosen.extend(all()),
             Addresses::Within(range) => {
-                chosen.extend(all().filter(|ip| range.contains(*ip)));
-                // All of 127.0.0.0/8 is the node's, though `lo` lists one address.
-                let is_one = range.prefix_len() == range.max_prefix_len();
-                chosen.extend((is_one && range.addr().is_loopback()).then(|| range.addr()));
+                chosen.extend(all().filter(|ip| range.contains(ip)));
+                // A whole prefix may be the node's, as 127.0.0.0/8 is. Its addresses are too many
+                // to be frontends, so only one that is named is.
+                chosen.extend(sole_address(range).filter(|ip| local.has(*ip) && is_unscoped(ip)));
             }
         }
     }
     chosen.into_iter().collect()
+}
+
+fn sole_address(range: &IpNet) -> Option<IpAddr> {
+    (range.prefix_len() == range.max_prefix_len()).then(|| range.addr())
 }

@@ -3,20 +3,20 @@
 //! While anyone listens, the kernel builds a message for every new connection on the node. A
 //! socket filter drops those of no interest before they are queued.
 
-use std::{collections::BTreeSet, fs, io, os::fd::AsRawFd as _};
+use std::{collections::BTreeSet, fs, io};
 
 use libc::{
     BPF_ABS, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_LDX, BPF_MISC,
     BPF_RET, BPF_TAX, BPF_W, SKF_AD_NLATTR, SKF_AD_NLATTR_NEST, SKF_AD_OFF, sock_filter,
 };
 use netlink_packet_core::NLA_HEADER_SIZE;
-use netlink_sys::{Socket, protocols::NETLINK_NETFILTER};
+use netlink_sys::protocols::NETLINK_NETFILTER;
 use rustix::net::sockopt::set_socket_recv_buffer_size_force;
 
 use super::{
     CTA_PROTO_DST_PORT, CTA_STATUS, CTA_TUPLE_ORIG, CTA_TUPLE_PROTO, Entry, Message, Status,
 };
-use crate::node::netlink::Notifications;
+use crate::node::netlink::{Notifications, jump, step};
 
 const SWITCH: &str = "/proc/sys/net/netfilter/nf_conntrack_events";
 /// Room for about 2,000 messages. It is taken only while they wait.
@@ -32,8 +32,8 @@ impl NewEntries {
     /// `ports` are those dialled. If they are very many, calls to others are told of too.
     pub(crate) fn subscribe(ports: &BTreeSet<u16>) -> io::Result<Self> {
         let notifications = Notifications::of(NETLINK_NETFILTER)?;
+        notifications.filter(&filter(ports))?;
         let socket = notifications.socket();
-        attach(socket, &mut filter(ports))?;
         // In a user namespace the default size must do.
         let _ = set_socket_recv_buffer_size_force(socket, BUFFER);
         socket.add_membership(libc::NFNLGRP_CONNTRACK_NEW as u32)?;
@@ -62,13 +62,6 @@ impl NewEntries {
 /// `SKF_AD_NLATTR` finds the attribute X among those that start at offset A, and `SKF_AD_NLATTR_NEST`
 /// within the one at offset A. Each leaves the offset in A.
 fn filter(ports: &BTreeSet<u16>) -> Vec<sock_filter> {
-    let jump = |code: u32, k, jt| sock_filter {
-        code: code as u16,
-        jt,
-        jf: 0,
-        k,
-    };
-    let step = |code, k| jump(code, k, 0);
     // Loads the value at the end of a path through nested attributes.
     let load = |size, path: &[u16]| {
         let first = size_of::<libc::nlmsghdr>() + Message::HEADER;
@@ -108,26 +101,4 @@ fn filter(ports: &BTreeSet<u16>) -> Vec<sock_filter> {
     }
     program.push(accept);
     program
-}
-
-fn attach(socket: &Socket, program: &mut [sock_filter]) -> io::Result<()> {
-    let program = libc::sock_fprog {
-        len: program.len() as u16,
-        filter: program.as_mut_ptr(),
-    };
-    // SAFETY: the kernel copies the struct and `len` instructions, all of which outlive the call.
-    let result = unsafe {
-        libc::setsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_ATTACH_FILTER,
-            (&raw const program).cast(),
-            size_of_val(&program) as libc::socklen_t,
-        )
-    };
-    if result == 0 {
-        Ok(())
-    } else {
-        Err(io::Error::last_os_error())
-    }
 }

@@ -88,8 +88,8 @@ pub(crate) struct Setting {
     /// Whether the kernel does as the plan says.
     pub is_applied: bool,
     pub node: Node,
-    /// Those on the node's own interfaces.
-    pub addresses: BTreeSet<IpAddr>,
+    /// The node's own addresses. Its sandboxes are left out.
+    pub local: Local,
     /// The addresses of the node's pods, and of those that have just gone.
     pub pods: BTreeSet<IpAddr>,
     pub has_cilium: bool,
@@ -103,11 +103,12 @@ pub(crate) struct Call {
 }
 
 impl Setting {
-    /// `None` if the call did not go through an agent's hostPort, as one to a Service does not.
+    /// `None` if the call did not go through an agent's hostPort. That takes calls to every address
+    /// that the node has, and to no other, so what was translated for a cluster IP is kube-proxy's.
     fn host_port_of(&self, call: &Call) -> Option<&HostPort> {
         let mut ports = self.host_ports.iter();
         let port = ports.find(|it| it.is_at(call.dialled) && it.agent.contains(&call.reached))?;
-        self.is_own(call.dialled.address.ip()).then_some(port)
+        self.local.has(call.dialled.address.ip()).then_some(port)
     }
 
     /// One call, if it went through an agent's hostPort. If it is known to have been made between
@@ -135,17 +136,13 @@ impl Setting {
     }
 
     fn origin_of(&self, source: IpAddr) -> Origin {
-        if self.is_own(source) {
+        if self.local.has(source) {
             Origin::Node
         } else if self.pods.contains(&source) {
             Origin::Pod
         } else {
             Origin::Outside
         }
-    }
-
-    fn is_own(&self, ip: IpAddr) -> bool {
-        ip.is_loopback() || self.addresses.contains(&ip)
     }
 
     /// Whether our programs should get such a call before netfilter does.
@@ -190,7 +187,7 @@ impl Setting {
         let is_claimable = match entry {
             Some(entry) => entry.is_claimed(),
             // A floating address may be on another node by now.
-            None => !is_link_local(ip) && (!needs.is_empty() || !self.is_own(ip)),
+            None => !is_link_local(ip) && (!needs.is_empty() || !self.local.has(ip)),
         };
         let is_pods_tcp = (caller.origin, caller.dialled.protocol) == (Origin::Pod, Protocol::Tcp);
         let is_allowed = rule.allow_from.iter().any(|it| it.contains(&caller.source));
@@ -214,13 +211,16 @@ impl Setting {
     /// Whether the rule has `ip` among its addresses whenever the node has.
     fn chooses(&self, rule: &Rule, ip: IpAddr) -> bool {
         let listed = [&*self.node.internal, &self.node.external].concat();
-        let mut addresses = BTreeSet::from_iter(self.addresses.get(&ip).copied());
-        addresses.extend((!ip.is_loopback()).then_some(ip));
-        let local = Local {
-            addresses,
+        let floating = Local {
+            addresses: [ip].into(),
             ..Local::default()
         };
-        addresses::chosen(&rule.addresses, &listed, &local).contains(&ip)
+        let local = if self.local.has(ip) {
+            &self.local
+        } else {
+            &floating
+        };
+        addresses::chosen(&rule.addresses, &listed, local).contains(&ip)
     }
 }
 

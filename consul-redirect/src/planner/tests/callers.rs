@@ -34,7 +34,10 @@ fn setting(keys: &str) -> Setting {
         plan: plan.into(),
         is_applied: true,
         node: view.node,
-        addresses: [NODE_V4, LINK_LOCAL].map(ip).into(),
+        local: Local {
+            addresses: [NODE_V4, LINK_LOCAL].map(ip).into(),
+            ..Local::default()
+        },
         pods: [AGENT, POD].map(ip).into(),
         has_cilium: false,
     }

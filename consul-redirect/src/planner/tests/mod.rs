@@ -34,6 +34,7 @@ fn after_boot(seconds: i64) -> Timestamp {
 
 static NO_SANDBOXES: Local = Local {
     addresses: BTreeSet::new(),
+    routes: BTreeSet::new(),
     sandboxes: Vec::new(),
     owners: BTreeSet::new(),
 };
