@@ -6,7 +6,7 @@ use std::{borrow::Cow, collections::BTreeMap, time::Duration};
 pub(crate) use crate::model::reason::Severity;
 use crate::model::{
     checkpoint::Checkpoint,
-    plan::{Backend, Decision, Entry, Frontend, Paths},
+    plan::{Backend, Decision, Entry, Frontend},
     reason::{Code, Reason},
     status::{Deviation, NodeStatus},
 };
@@ -206,12 +206,6 @@ fn unanswered(entry: &Entry, backend: &Backend) -> Reason {
         backend.address
     );
     let mut fixes = vec!["allow that address in the callers' policy".to_owned()];
-    if matches!(entry.paths(), Some(Paths::Socket | Paths::Both)) {
-        let rule = &entry.rule;
-        fixes.push(format!(
-            "set `datapath: packet` in rule {rule} so that pods send to the node's"
-        ));
-    }
     if entry.needs_packet_path() {
         let family = if backend.address.is_ipv4() {
             "ip"
@@ -347,14 +341,12 @@ mod tests {
 
     #[test]
     fn unanswered_calls_have_the_fixes_of_the_frontends_paths_until_they_lapse() {
-        let (packet, firewall) = (
-            "`datapath: packet`",
-            "`ip daddr POD_CIDR tcp dport 53 accept`",
-        );
-        for (old, new, expected) in [
-            ("", "", [true, false]),
-            ("socket", "packet", [false, true]),
-            (r#"from": []"#, r#"from": ["10.0.0.0/8"]"#, [true, true]),
+        const FIREWALL: &str = "`ip daddr POD_CIDR tcp dport 53 accept`";
+
+        for (old, new, names_firewall) in [
+            ("", "", false),
+            ("socket", "packet", true),
+            (r#"from": []"#, r#"from": ["10.0.0.0/8"]"#, true),
         ] {
             let mut status = status(&SOUND.replace("udp", "tcp").replace(old, new));
             let (frontend, until) = (
@@ -364,11 +356,8 @@ mod tests {
             Arc::make_mut(&mut status.checkpoint).unanswered = vec![(frontend, until)];
             assert_eq!(verdict(&status), [(Code::Unanswered, Warning)]);
             let fix = assess(&status).remove(0).reason.fix;
-            assert_eq!(
-                [packet, firewall].map(|it| fix.contains(it)),
-                expected,
-                "{fix}"
-            );
+            assert!(fix.contains("policy") && !fix.contains("datapath"), "{fix}");
+            assert_eq!(fix.contains(FIREWALL), names_firewall, "{fix}");
             status.now = until;
             assert!(!verdict(&status).contains(&(Code::Unanswered, Warning)));
         }

@@ -1,21 +1,17 @@
 //! The finding `unanswered`.
 
-use std::fs;
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-use lab::{Lab, Reached, assert_says, eventually, scratch};
+use lab::{Lab, Reached, assert_says, eventually};
 
 use crate::warnings;
 
 #[test]
 fn a_pod_that_may_reach_only_the_node_is_reported_with_a_fix_that_serves_it() {
-    let (lab, config) = (
-        Lab::start(),
-        scratch::file("rules", "[{name: a, ports: [8501]}]"),
-    );
+    let lab = Lab::start();
     let node = lab.node();
-    let launch = node.launch().args(["--config"]).args([&config]);
+    let launch = node.launch().args(["--port=8501"]);
     launch.start();
     let (agent, pod) = (node.agent().start(), node.pod());
     pod.sh(&format!(
@@ -31,8 +27,11 @@ fn a_pod_that_may_reach_only_the_node_is_reported_with_a_fix_that_serves_it() {
         call().unwrap_err();
     }
     eventually(findings, "unanswered".into());
-    let fix = [agent.name(), "policy", "`datapath: packet` in rule a"];
-    assert_says(&node.cli(&["status"]).ok(), &fix);
+    let backend = SocketAddr::new(agent.ip(), 8501).to_string();
+    let fix = [agent.name(), &backend, "allow that address"];
+    let status = node.cli(&["status"]).ok();
+    assert_says(&status, &fix);
+    assert!(!status.contains("datapath: packet"), "{status}");
     node.loader().wait_for_log(&fix);
 
     node.loader().kill();
@@ -44,7 +43,9 @@ fn a_pod_that_may_reach_only_the_node_is_reported_with_a_fix_that_serves_it() {
     let labels = [("code", "unanswered"), ("severity", "warning")];
     assert_eq!(metrics.sum("findings", &labels), 1.0);
 
-    fs::write(&config, "[{name: a, ports: [8501], datapath: packet}]").unwrap();
-    eventually(|| call().is_ok(), true);
+    pod.sh(&format!(
+        "iptables -I OUTPUT -d {} -p tcp --dport 8501 -j ACCEPT",
+        agent.ip()
+    ));
     assert_eq!(pod.dial(node.ip(), 8501), Reached(agent.id()));
 }
