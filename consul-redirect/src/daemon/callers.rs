@@ -2,6 +2,7 @@
 //!
 //! Conntrack's events tell of each new call, and of when it was made. A dump of its table, on
 //! another thread, finds the connections that are older, that stay open, or whose events were lost.
+//! It cannot make up for those, as entries expire. So after any gap, the window starts anew.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -22,12 +23,16 @@ use tokio::{
 use crate::{
     datapath::CounterMap,
     model::{
-        callers::{Origin, Sightings},
+        callers::{Origin, Sighting, Sightings},
         checkpoint::Uptime,
         plan::Frontend,
         reason::{Code, Reason},
     },
-    node::conntrack::{Conntrack, Entry, Filter, NewEntries, Status},
+    node::{
+        self,
+        conntrack::{Conntrack, Entry, Filter, NewEntries, Status},
+        netlink::Netlink,
+    },
     planner::callers::{Call, Setting, Tally},
     system,
 };
@@ -43,7 +48,8 @@ const TIME_WAIT: Duration = Duration::from_mins(2);
 
 pub(super) struct Callers {
     counters: Arc<CounterMap>,
-    started: Uptime,
+    /// The entries that the first dump passed over. `None` until then.
+    unplaced: Option<Arc<BTreeSet<u32>>>,
     /// When each address was last known to be a pod's.
     pods: BTreeMap<IpAddr, Uptime>,
     /// Kept while the agent is being replaced, when there is no hostPort.
@@ -62,6 +68,8 @@ struct Watch {
     events: io::Result<NewEntries>,
     next_batch: Instant,
     has_lost_events: bool,
+    /// Whether conntrack could not be followed when the last summary was made.
+    was_deaf: bool,
     dump: Option<JoinHandle<io::Result<Dump>>>,
     dump_started: Uptime,
     /// How the last one ended.
@@ -72,14 +80,24 @@ struct Watch {
 }
 
 impl Callers {
-    /// Goes on from the last loader's summary.
-    pub(super) fn new(summary: Option<Arc<Sightings>>, counters: Arc<CounterMap>) -> Self {
+    /// Goes on with the last loader's callers. Its window has ended, as nobody has listened since.
+    pub(super) fn new(last: Option<Arc<Sightings>>, counters: Arc<CounterMap>) -> Self {
+        let summary = last.map(|last| {
+            Arc::new(Sightings {
+                since: last.until,
+                served_calls: 0,
+                ..Arc::unwrap_or_clone(last)
+            })
+        });
         Self {
             counters,
-            started: system::uptime(),
+            unplaced: None,
             pods: BTreeMap::new(),
-            tally: summary.iter().flat_map(|it| it.callers.clone()).collect(),
-            is_traced: summary.as_ref().is_some_and(|it| it.is_traced),
+            tally: summary
+                .iter()
+                .flat_map(|last| last.callers.clone())
+                .collect(),
+            is_traced: summary.as_ref().is_some_and(|last| last.is_traced),
             watch: None,
             summary,
             has_news: false,
@@ -90,23 +108,25 @@ impl Callers {
         self.summary.clone()
     }
 
-    /// No agent has a hostPort.
-    pub(super) fn stop(&mut self) {
-        self.watch = None;
-        self.pods.clear();
-        self.has_news |= self.summary.take().is_some();
+    /// Whether there is nothing to follow until an agent has a hostPort.
+    pub(super) fn is_idle(&self) -> bool {
+        self.watch.is_none() && self.summary.is_none()
     }
 
     /// To be called each time that a plan has been applied, with the pods that there are now.
     pub(super) fn follow(&mut self, mut setting: Setting) {
-        let now = system::uptime();
-        self.pods.extend(setting.pods.iter().map(|&ip| (ip, now)));
-        self.pods
-            .retain(|_, seen| now.since(*seen) <= TIME_WAIT + DUMP_PERIOD);
-        setting.pods.extend(self.pods.keys());
+        let (now, residents) = (system::uptime(), &mut setting.residents);
+        self.pods.extend(residents.pods.iter().map(|&ip| (ip, now)));
+        self.pods.retain(|ip, seen| {
+            now.since(*seen) <= TIME_WAIT + DUMP_PERIOD && !residents.outsiders.contains(ip)
+        });
+        residents.pods.extend(self.pods.keys());
         let setting = Arc::new(setting);
         self.read_events(&setting);
-        self.tally.review(&setting, now);
+        self.tally.review(&setting);
+        if setting.host_ports.is_empty() {
+            return self.pause(&setting, now);
+        }
 
         let last = self.watch.take().filter(|it| {
             (&it.setting.digest, &it.setting.host_ports) == (&setting.digest, &setting.host_ports)
@@ -114,12 +134,35 @@ impl Callers {
         let mut watch = last.unwrap_or_else(|| Watch::new(&setting, &self.counters, now));
         watch.setting = setting;
         if watch.is_dump_due(now) {
-            watch.start_dump(self.tally.blank(), now.since(self.started) > TIME_WAIT, now);
+            watch.start_dump(self.tally.blank(), self.unplaced.clone(), now);
         }
         self.watch = Some(watch);
         if (self.summary.as_ref()).is_none_or(|it| now.since(it.until) >= SUMMARY_PERIOD) {
             self.sum_up();
         }
+    }
+
+    /// Stops listening, as no agent has a hostPort. The callers of an agent that is away stay in
+    /// the summary, with an empty window, and so outlast the loader.
+    fn pause(&mut self, setting: &Setting, now: Uptime) {
+        let last = self.summary.take();
+        let until = match (self.watch.take(), &last) {
+            (None, Some(last)) => last.until,
+            _ => now,
+        };
+        let callers = self.tally.callers();
+        self.summary = (!callers.is_empty()).then(|| {
+            Arc::new(Sightings {
+                rules: setting.digest.clone(),
+                since: until,
+                until,
+                served_calls: 0,
+                is_traced: self.is_traced,
+                blind: None,
+                callers,
+            })
+        });
+        self.has_news |= self.summary != last;
     }
 
     /// Completes when the summary has changed, other than in its times. Meanwhile it reads events.
@@ -139,14 +182,22 @@ impl Callers {
 
     fn read_events(&mut self, setting: &Setting) {
         let Some(watch) = &mut self.watch else { return };
-        let now = system::uptime();
+        let (now, mut routes, mut has_gap) = (system::uptime(), Routes::default(), false);
         for entry in watch.events.iter().flat_map(NewEntries::take) {
-            watch.has_lost_events |= entry.is_none();
-            let call = entry.and_then(|it| setting.sight(&call(&it), Some(&watch.setting), now));
-            if let Some(call) = call {
+            let Some(entry) = entry else {
+                has_gap = true;
+                continue;
+            };
+            if let Some(call) = routes.sight(&entry, setting, Some(&watch.setting), now) {
                 self.is_traced = true;
                 self.tally.add(call, setting);
             }
+        }
+        if has_gap {
+            watch.has_lost_events = true;
+            watch.restart_window(&self.counters);
+            self.tally.review(setting);
+            self.sum_up();
         }
     }
 
@@ -156,11 +207,12 @@ impl Callers {
             self.is_traced |= dump.is_traced;
             self.pods.extend(dump.pods.into_iter().map(|ip| (ip, now)));
             self.tally.merge(dump.tally);
+            self.unplaced = Some(dump.unplaced.into());
         });
         if let Some(watch) = &mut self.watch {
             watch.dumped = Some(outcome);
         }
-        self.tally.review(setting, now);
+        self.tally.review(setting);
         self.sum_up();
     }
 
@@ -169,6 +221,11 @@ impl Callers {
         let Some(watch) = self.watch.as_mut().filter(|it| it.dumped.is_some()) else {
             return;
         };
+        let deafness = watch.deafness();
+        if mem::replace(&mut watch.was_deaf, deafness.is_some()) && deafness.is_none() {
+            watch.restart_window(&self.counters);
+        }
+        let is_untraceable = watch.setting.has_cilium && !self.is_traced;
         // A frontend that is released takes its counts with it.
         let counted = served_calls(&watch.setting, &self.counters);
         watch.served_calls += counted.saturating_sub(mem::replace(&mut watch.counted, counted));
@@ -178,7 +235,7 @@ impl Callers {
             until: system::uptime(),
             served_calls: watch.served_calls,
             is_traced: self.is_traced,
-            blind: watch.blindness(self.is_traced),
+            blind: deafness.or_else(|| is_untraceable.then(cilium_leaves_no_trace)),
             callers: self.tally.callers(),
         };
         let until = summary.until;
@@ -196,12 +253,19 @@ impl Watch {
             events: subscribe(setting),
             next_batch: Instant::now(),
             has_lost_events: false,
+            was_deaf: false,
             dump: None,
             dump_started: now,
             dumped: None,
             served_calls: 0,
             counted: served_calls(setting, counters),
         }
+    }
+
+    /// Disowns the time up to now, in which a call may have passed unseen.
+    fn restart_window(&mut self, counters: &CounterMap) {
+        self.since = system::uptime();
+        (self.served_calls, self.counted) = (0, served_calls(&self.setting, counters));
     }
 
     fn is_dump_due(&self, now: Uptime) -> bool {
@@ -213,13 +277,13 @@ impl Watch {
         self.dump.is_none() && (self.dumped.is_none() || now.since(self.dump_started) >= period)
     }
 
-    fn start_dump(&mut self, tally: Tally, knows_past_pods: bool, now: Uptime) {
+    fn start_dump(&mut self, tally: Tally, unplaced: Option<Arc<BTreeSet<u32>>>, now: Uptime) {
         if self.events.is_err() {
-            (self.events, self.since) = (subscribe(&self.setting), now);
+            self.events = subscribe(&self.setting);
         }
         let setting = Arc::clone(&self.setting);
         self.dump = Some(spawn_blocking(move || {
-            Dump::read(tally, &setting, knows_past_pods)
+            Dump::read(tally, &setting, unplaced.as_deref())
         }));
         (self.dump_started, self.has_lost_events) = (now, false);
     }
@@ -244,7 +308,8 @@ impl Watch {
         }
     }
 
-    fn blindness(&self, is_traced: bool) -> Option<Reason> {
+    /// Why conntrack cannot be followed, if it cannot.
+    fn deafness(&self) -> Option<Reason> {
         let failure =
             (self.dumped.iter().find_map(|it| it.as_ref().err())).or(self.events.as_ref().err());
         let (message, fix) = if let Some(error) = failure {
@@ -257,16 +322,19 @@ impl Watch {
                 "conntrack's events are off on the node, so short calls can pass unseen".to_owned(),
                 "set the sysctl net.netfilter.nf_conntrack_events to 1",
             )
-        } else if self.setting.has_cilium && !is_traced {
-            (
-                "the node runs Cilium, whose own hostPort leaves no trace in conntrack".to_owned(),
-                "look for callers of the hostPorts with `hubble observe`",
-            )
         } else {
             return None;
         };
         Some(Reason::new(Code::CallersUnseen, message, fix))
     }
+}
+
+fn cilium_leaves_no_trace() -> Reason {
+    Reason::new(
+        Code::CallersUnseen,
+        "the node runs Cilium, whose own hostPort leaves no trace in conntrack",
+        "look for callers of the hostPorts with `hubble observe`",
+    )
 }
 
 /// What conntrack's table holds of the calls through the hostPorts.
@@ -276,10 +344,15 @@ struct Dump {
     is_traced: bool,
     /// The pods among the callers. An entry can outlast its pod by days.
     pods: BTreeSet<IpAddr>,
+    /// The IDs of the connections that were closed before this loader listened, and are from no
+    /// known pod. One that had ended by then would pass for an outsider, so they are passed over.
+    unplaced: BTreeSet<u32>,
 }
 
 impl Dump {
-    fn read(tally: Tally, setting: &Setting, knows_past_pods: bool) -> io::Result<Self> {
+    /// `unplaced` is the last dump's, if there was one.
+    fn read(tally: Tally, setting: &Setting, unplaced: Option<&BTreeSet<u32>>) -> io::Result<Self> {
+        let mut routes = Routes::default();
         let (mut dump, now) = (
             Self {
                 tally,
@@ -292,14 +365,16 @@ impl Dump {
             ..Filter::default()
         };
         Conntrack::open()?.list(filter, |entry| {
-            let Some(call) = setting.sight(&call(&entry), None, now) else {
+            let Some(call) = routes.sight(&entry, setting, None, now) else {
                 return;
             };
             dump.is_traced = true;
             dump.pods
                 .extend((call.origin == Origin::Pod).then_some(call.source));
-            // A pod that ended before this loader began would pass for an outsider.
-            if knows_past_pods || !entry.is_closed || call.origin != Origin::Outside {
+            let is_old = unplaced.is_none_or(|ids| ids.contains(&entry.id));
+            if is_old && entry.is_closed && call.origin == Origin::Outside {
+                dump.unplaced.insert(entry.id);
+            } else {
                 dump.tally.add(call, setting);
             }
         })?;
@@ -311,14 +386,32 @@ fn subscribe(setting: &Setting) -> io::Result<NewEntries> {
     NewEntries::subscribe(&setting.host_ports.iter().map(|it| it.port.port).collect())
 }
 
-fn call(entry: &Entry) -> Call {
-    Call {
-        source: entry.original.source.ip(),
-        dialled: Frontend {
-            address: entry.original.destination,
-            protocol: entry.protocol,
-        },
-        reached: entry.reply.source.ip(),
+/// Looks up the way to callers, on a socket that is opened when the first needs it.
+#[derive(Default)]
+struct Routes(Option<Netlink>);
+
+impl Routes {
+    /// [`Setting::sight`] for an entry of conntrack.
+    fn sight(
+        &mut self,
+        entry: &Entry,
+        setting: &Setting,
+        before: Option<&Setting>,
+        now: Uptime,
+    ) -> Option<Sighting> {
+        let call = Call {
+            source: entry.original.source.ip(),
+            dialled: Frontend {
+                address: entry.original.destination,
+                protocol: entry.protocol,
+            },
+            reached: entry.reply.source.ip(),
+        };
+        let route = |ip| {
+            self.0 = self.0.take().or_else(|| Netlink::new().ok());
+            node::route(self.0.as_mut()?, ip)
+        };
+        setting.sight(&call, before, route, now)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The loader's state, and the one step that brings the kernel in line with it.
 
 use std::{
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -24,7 +25,7 @@ use crate::{
         checkpoint::{Checkpoint, Freshness, Stored, Uptime},
         plan::Entry,
         reason::{Code, Reason},
-        rules::{self, Rule},
+        rules::{self, Rule, RuleName},
         sandbox::Local,
         status::{Kernel, Listeners, NodeStatus},
         view::{ApiServer, Node},
@@ -32,7 +33,7 @@ use crate::{
     node::{Sandboxes, listeners},
     planner::{
         self, Facts,
-        callers::{HostPort, Setting, host_ports},
+        callers::{HostPort, Setting, host_ports, vacant_rules},
     },
     system,
 };
@@ -64,6 +65,7 @@ pub(super) struct Loader {
     view: Freshness,
     addresses: Node,
     host_ports: Vec<HostPort>,
+    vacant_rules: BTreeSet<RuleName>,
     listeners: (Arc<Listeners>, Instant),
     unanswered: Unanswered,
     faults: Faults,
@@ -117,6 +119,7 @@ impl Loader {
             view: Freshness::default(),
             addresses: last_node.unwrap_or_default(),
             host_ports: Vec::new(),
+            vacant_rules: BTreeSet::new(),
             listeners: (Arc::default(), Instant::now()),
             faults: Faults::default(),
             apply_errors: 0,
@@ -185,6 +188,7 @@ impl Loader {
         let plan = planner::plan(&self.rules, &view, facts);
         changes::log_plan(last.filter(|_| self.phase.is_synced()), &plan);
         self.host_ports = host_ports(&self.rules, &view, &plan);
+        self.vacant_rules = vacant_rules(&self.rules, &view);
         self.addresses = view.node;
         self.in_force = Some(RulesInForce {
             digest: rules::digest(&self.rules),
@@ -242,13 +246,19 @@ impl Loader {
         let (Some(in_force), Phase::Synced(planned)) = (&self.in_force, &self.phase) else {
             return;
         };
-        if self.host_ports.is_empty() {
-            return self.callers.stop();
+        if self.host_ports.is_empty() && self.callers.is_idle() {
+            return;
         }
         let (node, sandboxes) = (&self.addresses, &self.sandboxes);
-        let pods = planner::pod_addresses(node, sandboxes.local()).chain(sandboxes.recorded_ips());
+        let listed = [&*node.internal, &node.external].concat();
+        let veths = planned
+            .plan
+            .backends()
+            .filter_map(|backend| backend.veth.as_ref());
+        let agents = veths.map(|veth| veth.index).collect();
         self.callers.follow(Setting {
             host_ports: self.host_ports.clone(),
+            vacant_rules: self.vacant_rules.clone(),
             rules: self.rules.clone(),
             digest: in_force.digest.clone(),
             plan: Arc::clone(&planned.plan),
@@ -259,7 +269,7 @@ impl Loader {
                 routes: sandboxes.local().routes.clone(),
                 ..Local::default()
             },
-            pods: pods.collect(),
+            residents: self.datapath.residents(sandboxes, &listed, &agents),
             has_cilium: (sandboxes.topology.devices().values()).any(|it| it.name == CILIUM_DEVICE),
         });
     }

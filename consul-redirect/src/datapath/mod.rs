@@ -43,6 +43,7 @@ use crate::{
         pins::{self, Lock},
     },
     model::{
+        callers::Residents,
         checkpoint::{CgroupRef, Checkpoint, InterfaceStatus, Stored},
         reason::{Code, Reason},
     },
@@ -323,6 +324,17 @@ impl Datapath {
     /// The callers that the packet path cannot serve on this node.
     pub(crate) fn unserved(&self, devices: &Devices) -> Vec<Reason> {
         (self.packet.loaded()).map_or_else(Vec::new, |packet| packet.unserved(devices))
+    }
+
+    /// Who is on the node, whether or not the packet path is loaded. `listed` has the Node's
+    /// addresses, and `agents` the backends' veths.
+    pub(crate) fn residents(
+        &self,
+        sandboxes: &Sandboxes,
+        listed: &[IpAddr],
+        agents: &BTreeSet<u32>,
+    ) -> Residents {
+        packet::residents(sandboxes, listed, agents, &self.options)
     }
 
     pub(crate) fn repairs(&self) -> Repairs {

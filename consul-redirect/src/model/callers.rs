@@ -1,6 +1,6 @@
 //! The callers that only hostPort serves, and that would be cut off if it were removed.
 
-use std::{fmt, mem, net::IpAddr};
+use std::{collections::BTreeSet, fmt, mem, net::IpAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -105,7 +105,8 @@ impl HostPortCallers {
                     && known.idle_seconds <= caller.idle_seconds.max(ACTIVE_SECONDS)
             })
         };
-        outline(self) != outline(last) || !self.callers.iter().all(is_known)
+        let has_restarted = self.window_seconds < last.window_seconds;
+        has_restarted || outline(self) != outline(last) || !self.callers.iter().all(is_known)
     }
 }
 
@@ -146,6 +147,17 @@ pub(crate) enum Origin {
     Node,
     Pod,
     Outside,
+}
+
+/// Who is on the node, by the roles of its interfaces.
+#[derive(Default)]
+pub(crate) struct Residents {
+    /// The addresses of its pods.
+    pub pods: BTreeSet<IpAddr>,
+    /// The pods' interfaces, and their bridges. Whoever is behind one counts as a pod.
+    pub interfaces: BTreeSet<u32>,
+    /// The addresses behind the veths that are no pod's.
+    pub outsiders: BTreeSet<IpAddr>,
 }
 
 impl Sightings {

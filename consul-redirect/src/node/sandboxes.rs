@@ -50,11 +50,16 @@ impl Sandboxes {
         &self.local
     }
 
-    /// The addresses in the runtime's records. A gVisor pod's is on no interface.
-    pub(crate) fn recorded_ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.records
-            .all()
-            .flat_map(|record| record.ips.iter().copied())
+    /// The addresses in the runtime's records of the pods behind some interfaces, and of those behind
+    /// none, as with ipvlan. A gVisor pod's address is known from nothing else.
+    pub(crate) fn recorded_ips(
+        &self,
+        is_wanted: impl Fn(&String) -> bool,
+    ) -> impl Iterator<Item = IpAddr> {
+        let records = self.records.all().filter(move |record| {
+            record.interfaces.is_empty() || record.interfaces.iter().any(&is_wanted)
+        });
+        records.flat_map(|record| record.ips.iter().copied())
     }
 
     /// Completes when there may be something for [`Self::refresh`] to find.

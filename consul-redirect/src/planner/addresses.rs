@@ -44,7 +44,7 @@ pub(super) fn own(node: &Node, facts: Facts<'_>, warnings: &mut Vec<Reason>) -> 
 }
 
 /// The addresses behind the node's veths.
-pub(crate) fn of_pods(node: &Node, local: &Local) -> impl Iterator<Item = IpAddr> {
+fn of_pods(node: &Node, local: &Local) -> impl Iterator<Item = IpAddr> {
     // A node in a container has a veth for its uplink.
     let is_uplink = |sandbox: &Sandbox| {
         (node.internal.iter().chain(&node.external)).any(|ip| sandbox.gateways.contains(ip))

@@ -12,7 +12,6 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-pub(crate) use addresses::of_pods as pod_addresses;
 pub(crate) use facts::Facts;
 use ipnet::IpNet;
 pub(crate) use placement::carry_over;

@@ -156,7 +156,8 @@ impl Loaded {
         });
         let evidence = Evidence {
             listed: &self.listed,
-            is_recorded: &|index| self.recorded.contains(&index) || self.agents.contains(&index),
+            local,
+            agents: &self.agents,
             is_mounted: |end: FarEnd| namespaces.path(end.netns).is_some(),
         };
         (self.roles).update(&mut self.stale, devices, evidence, &self.options);

@@ -7,6 +7,7 @@ mod maps;
 mod netfilter;
 mod placement;
 mod probe;
+mod residents;
 mod roles;
 mod statuses;
 
@@ -20,6 +21,7 @@ pub(super) use coverage::PodHooks;
 pub(super) use loaded::Loaded;
 pub(super) use netfilter::{Change, Sweeper};
 pub(crate) use probe::Prober;
+pub(super) use residents::residents;
 pub(crate) use roles::InterfaceOptions;
 use tracing::{info, warn};
 

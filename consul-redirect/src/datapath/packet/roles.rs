@@ -14,7 +14,7 @@ use ipnet::IpNet;
 
 use crate::{
     datapath::hooks::tc::Attachment,
-    model::{checkpoint::InterfaceRole, relation::Relation},
+    model::{checkpoint::InterfaceRole, relation::Relation, sandbox::Local},
     node::devices::{Device, Devices, FarEnd, Kind},
 };
 
@@ -43,8 +43,10 @@ impl From<Role> for InterfaceRole {
 pub(super) struct Evidence<'a, F> {
     /// The addresses that the Node lists.
     pub listed: &'a [IpAddr],
-    /// Whether the runtime has a record of a veth, or it is an agent's.
-    pub is_recorded: &'a dyn Fn(u32) -> bool,
+    /// Says which veths the runtime has a record of.
+    pub local: &'a Local,
+    /// The agents' veths.
+    pub agents: &'a BTreeSet<u32>,
     /// Whether the runtime has mounted the namespace of a far end.
     pub is_mounted: F,
 }
@@ -58,7 +60,10 @@ impl<F: FnMut(FarEnd) -> bool> Evidence<'_, F> {
             return false;
         };
         let may_be_uplink = self.has_node_ip(veth) || bridge.is_some_and(|it| self.has_node_ip(it));
-        (self.is_recorded)(index)
+        self.local
+            .at(index)
+            .is_some_and(|sandbox| sandbox.owner.is_some())
+            || self.agents.contains(&index)
             || (veth.ends_like_pod
                 && !veth.addresses.iter().any(is_on_subnet)
                 && (!may_be_uplink || (self.is_mounted)(end)))
@@ -198,7 +203,7 @@ mod tests {
 
     fn roles(
         devices: Vec<Device>,
-        recorded: &[u32],
+        agents: &[u32],
         options: &InterfaceOptions,
     ) -> Vec<InterfaceRole> {
         let devices: Devices = (1..).zip(devices).collect();
@@ -215,7 +220,8 @@ mod tests {
             for mut stale in steps {
                 let evidence = Evidence {
                     listed: &[[10, 0, 0, 1].into()],
-                    is_recorded: &|index| recorded.contains(&index),
+                    local: &Local::default(),
+                    agents: &agents.iter().copied().collect(),
                     is_mounted: |end: FarEnd| end.netns == MOUNTED,
                 };
                 roles.update(&mut stale, &devices, evidence, options);

@@ -16,12 +16,12 @@ use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 pub(crate) use self::tally::Tally;
 use super::{addresses, frontends};
 use crate::model::{
-    callers::{Need, Origin, Sighting},
+    callers::{Need, Origin, Residents, Sighting},
     checkpoint::Uptime,
     plan::{Frontend, Paths, Plan},
     rules::{PodPath, PortSpec, Protocol, Rule, RuleName, Source, TargetPort},
     sandbox::Local,
-    view::{Node, View},
+    view::{Node, Pod, View},
 };
 
 /// One that an agent declares.
@@ -39,21 +39,36 @@ impl HostPort {
     }
 }
 
+/// The pods of this node that a rule selects.
+fn agents<'a>(rule: &Rule, view: &'a View) -> impl Iterator<Item = &'a Arc<Pod>> {
+    let selector = match &rule.source {
+        Source::Pods { selector, .. } => Some(selector.clone()),
+        Source::Service(name) => frontends::usable(name, view)
+            .ok()
+            .map(|(_, selector)| selector),
+    };
+    let pods = view.pods.get(rule.source.namespace()).into_iter().flatten();
+    pods.filter(move |pod| {
+        !pod.finished
+            && selector
+                .as_ref()
+                .is_some_and(|selector| selector.matches(&pod.labels))
+    })
+}
+
+/// The rules that have no agent on this node, as while it is being replaced.
+pub(crate) fn vacant_rules(rules: &[Rule], view: &View) -> BTreeSet<RuleName> {
+    let vacant = rules
+        .iter()
+        .filter(|rule| agents(rule, view).next().is_none());
+    vacant.map(|rule| rule.name.clone()).collect()
+}
+
 /// Where several rules select one agent, those that list the port come first.
 pub(crate) fn host_ports(rules: &[Rule], view: &View, plan: &Plan) -> Vec<HostPort> {
     let mut found = Vec::new();
     for rule in rules {
-        let selector = match &rule.source {
-            Source::Pods { selector, .. } => Some(selector.clone()),
-            Source::Service(name) => frontends::usable(name, view).ok().map(|(_, it)| it),
-        };
-        let pods = view.pods.get(rule.source.namespace()).into_iter().flatten();
-        let agents = pods.filter(|pod| {
-            !pod.host_network
-                && !pod.finished
-                && selector.as_ref().is_some_and(|it| it.matches(&pod.labels))
-        });
-        for pod in agents {
+        for pod in agents(rule, view).filter(|pod| !pod.host_network) {
             let bound = plan.bindings.get(&pod.uid).map_or(&[][..], |it| &it.ips);
             found.extend(pod.ports.iter().filter_map(|declared| {
                 let port = PortSpec {
@@ -81,6 +96,8 @@ fn lists(rule: &Rule, port: &PortSpec) -> bool {
 /// All that calls are judged by, at one moment.
 pub(crate) struct Setting {
     pub host_ports: Vec<HostPort>,
+    /// The rules whose next agent may have a hostPort or none.
+    pub vacant_rules: BTreeSet<RuleName>,
     pub rules: Vec<Rule>,
     /// The `rules::digest` of those.
     pub digest: String,
@@ -90,8 +107,8 @@ pub(crate) struct Setting {
     pub node: Node,
     /// The node's own addresses. Its sandboxes are left out.
     pub local: Local,
-    /// The addresses of the node's pods, and of those that have just gone.
-    pub pods: BTreeSet<IpAddr>,
+    /// With the pods that have just gone.
+    pub residents: Residents,
     pub has_cilium: bool,
 }
 
@@ -112,15 +129,17 @@ impl Setting {
     }
 
     /// One call, if it went through an agent's hostPort. If it is known to have been made between
-    /// an earlier setting and this one, that is `before`.
+    /// an earlier setting and this one, that is `before`. `route` gives the interface by which the
+    /// node reaches an address, since conntrack does not say by which a call came.
     pub(crate) fn sight(
         &self,
         call: &Call,
         before: Option<&Self>,
+        route: impl FnOnce(IpAddr) -> Option<u32>,
         now: Uptime,
     ) -> Option<Sighting> {
         let through = (self.host_port_of(call)).or_else(|| before?.host_port_of(call))?;
-        let origin = self.origin_of(call.source);
+        let origin = self.origin_of(call.source, route);
         Some(Sighting {
             source: call.source,
             origin,
@@ -135,10 +154,15 @@ impl Setting {
         })
     }
 
-    fn origin_of(&self, source: IpAddr) -> Origin {
+    fn origin_of(&self, source: IpAddr, route: impl FnOnce(IpAddr) -> Option<u32>) -> Origin {
+        let Residents {
+            pods, interfaces, ..
+        } = &self.residents;
         if self.local.has(source) {
             Origin::Node
-        } else if self.pods.contains(&source) {
+        } else if pods.contains(&source)
+            || route(source).is_some_and(|index| interfaces.contains(&index))
+        {
             Origin::Pod
         } else {
             Origin::Outside
@@ -159,16 +183,17 @@ impl Setting {
             // A new pod can call in the moment before its interface is hooked.
             Origin::Pod => {
                 matches!(entry.paths(), Some(Paths::Socket | Paths::Both))
-                    || self.pods.contains(&call.source)
+                    || self.residents.pods.contains(&call.source)
             }
             Origin::Outside => entry.allow_from.iter().any(|it| it.contains(&call.source)),
         }
     }
 
-    /// Fills in what the rules lack. `None` if they serve the caller, or no longer concern it.
+    /// Fills in what the rules lack. `None` if they serve the caller or no longer concern it, or if
+    /// there is an agent without the hostPort.
     fn judge(&self, mut caller: Sighting) -> Option<Sighting> {
         // A new pod can call before its address is known.
-        if caller.origin == Origin::Outside && self.pods.contains(&caller.source) {
+        if caller.origin == Origin::Outside && self.residents.pods.contains(&caller.source) {
             (caller.origin, caller.has_escaped) = (Origin::Pod, false);
         }
         let (ip, entry) = (caller.dialled.address.ip(), self.plan.get(&caller.dialled));
@@ -177,6 +202,9 @@ impl Setting {
             .or(declared.map(|it| &it.rule))
             .unwrap_or(&caller.rule);
         let rule = self.rules.iter().find(|rule| rule.name == *name)?;
+        if declared.is_none() && !self.vacant_rules.contains(&rule.name) {
+            return None;
+        }
         caller.rule = rule.name.clone();
 
         let mut needs = Vec::new();

@@ -1,16 +1,13 @@
 //! The callers that the rules do not serve, in bounded memory.
 
-use std::{cmp::Reverse, collections::BTreeMap, mem, net::IpAddr, time::Duration};
+use std::{cmp::Reverse, collections::BTreeMap, mem, net::IpAddr};
 
 use super::Setting;
 use crate::model::{
     callers::{MOST_CALLERS, Sighting},
-    checkpoint::Uptime,
     plan::Frontend,
 };
 
-/// A caller that has been idle for this long is forgotten.
-const MEMORY: Duration = Duration::from_hours(24);
 /// How many may gather between two reviews.
 const MOST_GATHERED: usize = 1024;
 
@@ -31,7 +28,7 @@ impl FromIterator<Sighting> for Tally {
 impl Tally {
     /// Counts a call, unless the rules serve its caller.
     pub(crate) fn add(&mut self, mut call: Sighting, setting: &Setting) {
-        let (key, now) = ((call.dialled, call.source), call.last);
+        let key = (call.dialled, call.source);
         if let Some(known) = self.0.remove(&key) {
             call.calls += known.calls;
             call.has_escaped |= known.has_escaped;
@@ -39,7 +36,7 @@ impl Tally {
         }
         self.0.extend(setting.judge(call).map(|it| (key, it)));
         if self.0.len() > MOST_GATHERED {
-            self.review(setting, now);
+            self.review(setting);
         }
     }
 
@@ -63,9 +60,8 @@ impl Tally {
 
     /// Judges each caller anew, and keeps the most recent. Each kind of caller gets its turn, so
     /// that the gossip of a thousand nodes does not push out the one caller at loopback.
-    pub(crate) fn review(&mut self, setting: &Setting, now: Uptime) {
+    pub(crate) fn review(&mut self, setting: &Setting) {
         let callers = mem::take(&mut self.0).into_values();
-        let callers = callers.filter(|it| now.since(it.last) < MEMORY);
         let mut taken = BTreeMap::<_, usize>::new();
         let mut ranked = Vec::new();
         for caller in by_recency(callers.filter_map(|it| setting.judge(it))) {

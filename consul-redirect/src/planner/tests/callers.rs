@@ -2,7 +2,10 @@ use std::time::Duration;
 
 use super::*;
 use crate::{
-    model::{checkpoint::Uptime, plan::Frontend, rules::Protocol, view::ContainerPort},
+    model::{
+        callers::Residents, checkpoint::Uptime, plan::Frontend, rules::Protocol,
+        view::ContainerPort,
+    },
     planner::{
         self,
         callers::{Call, Setting, Tally, host_ports},
@@ -29,6 +32,7 @@ fn setting(keys: &str) -> Setting {
     let plan = planner::plan(&rules, &view, facts());
     Setting {
         host_ports: host_ports(&rules, &view, &plan),
+        vacant_rules: BTreeSet::new(),
         rules,
         digest: String::new(),
         plan: plan.into(),
@@ -38,7 +42,10 @@ fn setting(keys: &str) -> Setting {
             addresses: [NODE_V4, LINK_LOCAL].map(ip).into(),
             ..Local::default()
         },
-        pods: [AGENT, POD].map(ip).into(),
+        residents: Residents {
+            pods: [AGENT, POD].map(ip).into(),
+            ..Residents::default()
+        },
         has_cilium: false,
     }
 }
@@ -53,7 +60,7 @@ fn tally([source, dialled, reached]: [&str; 3], before: &Setting, after: &Settin
         reached: ip(reached),
     };
     let mut tally = Tally::default();
-    if let Some(call) = after.sight(&call, Some(before), NOW) {
+    if let Some(call) = after.sight(&call, Some(before), |_| None, NOW) {
         tally.add(call, after);
     }
     tally
@@ -110,7 +117,22 @@ fn an_outsider_that_turns_out_to_be_a_new_pod_is_dropped() {
     let mut tally = tally([source, NODE_V4, AGENT], &setting, &setting);
     assert_eq!(needs(&tally).unwrap(), ["allowFrom: 10.1.0.9/32"]);
 
-    setting.pods.insert(ip(source));
-    tally.review(&setting, NOW);
+    setting.residents.pods.insert(ip(source));
+    tally.review(&setting);
+    assert_eq!(needs(&tally), None);
+}
+
+#[test]
+fn a_caller_stays_while_the_agent_is_away_and_goes_with_the_host_port() {
+    let mut setting = setting("");
+    let mut tally = tally(["10.9.0.1", NODE_V4, AGENT], &setting, &setting);
+
+    setting.host_ports.clear();
+    setting.vacant_rules.insert("a".parse().unwrap());
+    tally.review(&setting);
+    assert_eq!(needs(&tally).unwrap(), ["allowFrom: 10.9.0.1/32"]);
+
+    setting.vacant_rules.clear();
+    tally.review(&setting);
     assert_eq!(needs(&tally), None);
 }
