@@ -48,7 +48,7 @@ pub(crate) struct Checkpoint {
     /// What the loader has tried, and not achieved.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub faults: Vec<Reason>,
-    /// `None` while no agent on the node has a hostPort.
+    /// `None` while no agent on the node has a hostPort, unless one that is away has left callers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host_ports: Option<Arc<Sightings>>,
     /// The frontends whose calls keep going unanswered, and until when that is a finding.

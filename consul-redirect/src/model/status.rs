@@ -20,7 +20,7 @@ pub(crate) struct NodeStatus {
 }
 
 impl NodeStatus {
-    /// `None` while no agent on the node has a hostPort.
+    /// `None` while no agent on the node has a hostPort, unless one that is away has left callers.
     pub(crate) fn host_port_callers(&self) -> Option<HostPortCallers> {
         Some(self.checkpoint.host_ports.as_ref()?.summary(self.now))
     }

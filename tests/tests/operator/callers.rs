@@ -12,9 +12,9 @@ use lab::{
 use crate::reports::Reporter;
 
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-const HOST_PORTS: [(u16, u16); 3] = [(8301, 8301), (8501, 8501), (9502, 8502)];
+pub const HOST_PORTS: [(u16, u16); 3] = [(8301, 8301), (8501, 8501), (9502, 8502)];
 
-fn agent_with_host_ports(node: &Node) -> Pod {
+pub fn agent_with_host_ports(node: &Node) -> Pod {
     let agent = (node.agent().host_port(8501))
         .port(json!({"containerPort": 8502, "hostPort": 9502}))
         .port(json!({"containerPort": 8301, "hostPort": 8301, "protocol": "UDP"}))
@@ -23,17 +23,17 @@ fn agent_with_host_ports(node: &Node) -> Pod {
     agent
 }
 
-fn seen(node: &Node) -> Value {
+pub fn seen(node: &Node) -> Value {
     node.status()["host_port_callers"].clone()
 }
 
 #[track_caller]
-fn wait_until_listening(node: &Node) {
+pub fn wait_until_listening(node: &Node) {
     node.wait_for_status("a summary", |it| it["host_port_callers"].is_object());
 }
 
 /// Each caller's source, what it dialled, and what it needs.
-fn outline(seen: &Value) -> BTreeSet<String> {
+pub fn outline(seen: &Value) -> BTreeSet<String> {
     let callers = seen["callers"].as_array().into_iter().flatten();
     let line = |it: &Value| {
         let line = format!(
@@ -45,16 +45,16 @@ fn outline(seen: &Value) -> BTreeSet<String> {
     callers.map(line).collect()
 }
 
-fn line(source: IpAddr, (ip, port): (IpAddr, u16), needs: &str) -> String {
+pub fn line(source: IpAddr, (ip, port): (IpAddr, u16), needs: &str) -> String {
     format!("{source} {} [{needs}]", SocketAddr::new(ip, port))
 }
 
-fn allow_from(ip: IpAddr) -> String {
+pub fn allow_from(ip: IpAddr) -> String {
     format!("allowFrom:{}", ipnet::IpNet::from(ip))
 }
 
 /// The bytes that wait, and the messages dropped, of each subscriber to conntrack's events.
-fn subscribers(node: &Node) -> Vec<[u64; 2]> {
+pub fn subscribers(node: &Node) -> Vec<[u64; 2]> {
     let sockets = node.sh("awk '$2 == 12 && $4 != 0 {print $5, $9}' /proc/net/netlink");
     let numbers =
         |line: &str| <[&str; 2]>::from(line.split_once(' ').unwrap()).map(|it| it.parse().unwrap());

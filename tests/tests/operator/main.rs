@@ -1,5 +1,7 @@
 //! What an operator works with: Services, config files, and the commands that explain the node.
 
+mod caller_gaps;
+mod caller_places;
 mod callers;
 mod config;
 mod doctor;
