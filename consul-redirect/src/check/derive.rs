@@ -1,16 +1,27 @@
 //! The rules that replace a DaemonSet's hostPorts.
 
-use std::collections::BTreeMap;
+mod selector;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use anyhow::{Context as _, Result, bail, ensure};
+pub(crate) use selector::narrow;
 
 use crate::model::{
     census::{DaemonSet, Resident},
-    rules::{Addresses, Fields, Labels, PodPath, PortSpec, Protocol, Rule, Selector, TargetPort},
-    view::ContainerPort,
+    rules::{
+        Addresses, Fields, Labels, PodPath, PortSpec, Protocol, Rule, RuleName, Selector,
+        TargetPort,
+    },
+    view::{ContainerPort, Pod},
 };
 
-const GOSSIP_PORT: u16 = 8301;
+/// HTTP, HTTPS and gRPC. Which of them Consul's clients have depends on whether TLS is on.
+const CONSUL_PORTS: [u16; 3] = [8500, 8501, 8502];
+pub(crate) const GOSSIP_PORT: u16 = 8301;
 /// Leaves room in a rule's name for its suffixes.
 const LONGEST_STEM: usize = 50;
 
@@ -18,6 +29,71 @@ pub(crate) struct Derived {
     pub rule: Rule,
     /// Whether its ports are Consul's gossip, which is dialled from other nodes.
     pub is_gossip: bool,
+    /// Those of Consul's ports that it covers, though the clients have no such hostPort.
+    spare_ports: Vec<u16>,
+}
+
+impl Derived {
+    /// Tells why the rule has ports that the agent lacks, and what to do if another pod has one.
+    pub(crate) fn note(&self) -> Option<String> {
+        let ports: Vec<_> = self.spare_ports.iter().map(u16::to_string).collect();
+        (!ports.is_empty()).then(|| {
+            format!(
+                "note: rule {} also covers {}, which the clients have no hostPort for, so that turning TLS on or off is served. \
+                 If `consul-redirect check rules` finds another pod with such a port, take that port out of the rule",
+                self.rule.name,
+                ports.join(", ")
+            )
+        })
+    }
+}
+
+/// A port of the node that leads to a pod, or did until it was stripped.
+pub(crate) struct HostPort {
+    pub spec: PortSpec,
+    host_ip: Option<IpAddr>,
+    /// Whether it would be gossip in a client of Consul.
+    is_serf: bool,
+}
+
+/// The hostPorts that a pod has, and those others that its record names.
+pub(crate) fn host_ports(pod: &Pod) -> Vec<HostPort> {
+    let host_port = |spec: PortSpec, port: Option<&ContainerPort>| HostPort {
+        host_ip: port.and_then(|port| port.host_ip),
+        is_serf: spec.target == TargetPort::Number(GOSSIP_PORT)
+            || port
+                .and_then(|port| port.name.as_ref())
+                .is_some_and(|name| name.starts_with("serflan")),
+        spec,
+    };
+    let mut found = Vec::new();
+    for port in &pod.ports {
+        if let Some(number) = port.host_port {
+            let spec = port_spec(number, port.number, port.protocol);
+            found.push(host_port(spec, Some(port)));
+        }
+    }
+    let present: BTreeSet<_> = found.iter().map(|port| key(&port.spec)).collect();
+    for spec in &pod.stripped {
+        if present.contains(&key(spec)) {
+            continue;
+        }
+        // The record has no hostIP, but the container's port keeps it.
+        let targets = pod.ports.iter().filter(|port| {
+            (TargetPort::Number(port.number), port.protocol) == (spec.target.clone(), spec.protocol)
+        });
+        let mut targets: Vec<_> = targets.map(Some).collect();
+        if targets.is_empty() {
+            targets.push(None);
+        }
+        found.extend(targets.iter().map(|port| host_port(spec.clone(), *port)));
+    }
+    found
+}
+
+/// What a port of the node is known by.
+pub(crate) fn key(spec: &PortSpec) -> (u16, Protocol) {
+    (spec.port, spec.protocol)
 }
 
 /// Whether these are the pod labels of a component of Consul. The chart's nameOverride changes `app`.
@@ -27,8 +103,13 @@ pub(crate) fn is_consul(labels: &Labels, component: &str) -> bool {
 }
 
 /// One rule for each `hostIP`, and another for gossip, so that opening that to the network does not
-/// open the agent's API. None if there is no hostPort.
-pub(crate) fn rules(daemon_set: &DaemonSet) -> Result<Vec<Derived>> {
+/// open the agent's API. None if there is neither a hostPort nor a record, unless it is Consul.
+///
+/// Each gets a name that is not in `names` yet, and is added to them.
+pub(crate) fn rules(
+    daemon_set: &DaemonSet,
+    names: &mut BTreeSet<RuleName>,
+) -> Result<Vec<Derived>> {
     let Resident {
         workload,
         pod,
@@ -57,31 +138,46 @@ pub(crate) fn rules(daemon_set: &DaemonSet) -> Result<Vec<Derived>> {
             .is_ok_and(|read| read == **it)
     });
 
+    let mut ports = host_ports(pod);
+    let mut spare_ports = Vec::new();
+    let serves = |port: &HostPort, number| key(&port.spec) == (number, Protocol::Tcp);
+    let api_ip = ports
+        .iter()
+        .find(|port| CONSUL_PORTS.iter().any(|&number| serves(port, number)))
+        .and_then(|port| port.host_ip);
+    for number in CONSUL_PORTS {
+        if is_consul && !ports.iter().any(|port| serves(port, number)) {
+            spare_ports.push(number);
+            ports.push(HostPort {
+                spec: PortSpec::tcp(number),
+                host_ip: api_ip,
+                is_serf: false,
+            });
+        }
+    }
+
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for port in &pod.ports {
-        if let Some(host_port) = port.host_port {
-            let specs = groups.entry((is_gossip(port), port.host_ip)).or_default();
-            let spec = port_spec(host_port, port.number, port.protocol);
-            if !specs.contains(&spec) {
-                specs.push(spec);
-            }
+    for port in ports {
+        let group = (is_consul && port.is_serf, port.host_ip);
+        let specs = groups.entry(group).or_default();
+        if !specs.contains(&port.spec) {
+            specs.push(port.spec);
         }
     }
     let stem = if is_consul { "consul" } else { &workload.name };
-    let stem = String::from_iter(stem.chars().take(LONGEST_STEM));
-    let mut names = BTreeMap::<_, usize>::new();
+    let stem: String = stem.chars().take(LONGEST_STEM).collect();
     let derived = groups.into_iter().map(|((is_gossip, host_ip), ports)| {
         let suffix = if is_gossip { "-gossip" } else { "" };
-        let mut name = format!("{}{suffix}", stem.trim_end_matches(['-', '.']));
-        if let count @ 2.. = *names
-            .entry(is_gossip)
-            .and_modify(|it| *it += 1)
-            .or_insert(1)
-        {
-            name = format!("{name}-{count}");
+        let stem = format!("{}{suffix}", stem.trim_end_matches(['-', '.']));
+        let (mut name, mut count) = (stem.parse::<RuleName>()?, 1);
+        while !names.insert(name.clone()) {
+            count += 1;
+            name = format!("{stem}-{count}").parse()?;
         }
+        let mut spare_ports = spare_ports.clone();
+        spare_ports.retain(|&number| ports.contains(&PortSpec::tcp(number)));
         let rule = Rule::try_from(Fields {
-            name: name.parse()?,
+            name,
             service: None,
             namespace: Some(workload.namespace.clone()),
             selector: Some(
@@ -95,15 +191,14 @@ pub(crate) fn rules(daemon_set: &DaemonSet) -> Result<Vec<Derived>> {
             datapath: PodPath::default(),
             observe: false,
         })?;
-        Ok(Derived { rule, is_gossip })
+        Ok(Derived {
+            rule,
+            is_gossip,
+            spare_ports,
+        })
     });
     (derived.collect::<Result<_>>())
         .with_context(|| format!("no rule can replace the hostPorts of {workload}"))
-}
-
-fn is_gossip(port: &ContainerPort) -> bool {
-    port.number == GOSSIP_PORT
-        || (port.name.as_ref()).is_some_and(|name| name.starts_with("serflan"))
 }
 
 pub(super) fn port_spec(port: u16, target: u16, protocol: Protocol) -> PortSpec {

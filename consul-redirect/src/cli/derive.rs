@@ -1,6 +1,6 @@
 //! `rules`: prints the rules that replace a DaemonSet's hostPorts.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::json;
@@ -11,17 +11,19 @@ use crate::{
         derive::{self, Derived},
         values,
     },
+    cluster::Reader,
     model::{
+        census::{DaemonSet, Resident},
         reason::some_of,
-        rules::{Addresses, Fields, Namespace, Range, Rule},
+        rules::{Addresses, Fields, Namespace, PortSpec, Protocol, Range, Rule},
     },
 };
 
 #[derive(clap::Args)]
 pub(super) struct Flags {
-    /// The agents' DaemonSet, while it still has its hostPorts
-    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = qualified)]
-    daemonset: (Namespace, String),
+    /// The agents' DaemonSet, with its hostPorts or stripped. Repeatable
+    #[arg(long = "daemonset", value_name = "NAMESPACE/NAME", value_parser = qualified, required = true)]
+    daemon_sets: Vec<(Namespace, String)>,
 
     /// Let in callers from this range outside the node, at every port. Repeatable
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
@@ -54,56 +56,130 @@ pub(super) fn qualified(text: &str) -> Result<(Namespace, String)> {
 
 impl Flags {
     pub(super) async fn run(self) -> Result<()> {
-        let (namespace, name) = &self.daemonset;
         let reader = self.cluster.connect(false).await?;
-        let all = reader.daemon_sets(Some(namespace)).await?;
-        let Some(daemon_set) = all.iter().find(|it| it.template.workload.name == *name) else {
-            let names = Vec::from_iter(all.into_iter().map(|it| it.template.workload.name));
+        let (mut rules, mut names) = (Vec::new(), BTreeSet::new());
+        let mut has_gossip = false;
+        // Sorted, so that the rules' names do not depend on the order of the flags.
+        let wanted: BTreeSet<_> = self.daemon_sets.iter().collect();
+        for (namespace, name) in wanted {
+            let mut daemon_set = read(&reader, namespace, name).await?;
+            assume_gossip(&mut daemon_set.template, !self.gossip_from.is_empty());
+            let workload = &daemon_set.template.workload;
+            let derived = derive::rules(&daemon_set, &mut names)?;
             ensure!(
-                !names.is_empty(),
-                "namespace {namespace} has no DaemonSet; find yours with `kubectl get daemonsets -A`"
+                !derived.is_empty(),
+                "{workload} has no hostPort to replace, and no record of one. If release 0.2.0 or kustomize stripped it, \
+                 the rules in force are in the release's values"
             );
-            bail!(
-                "namespace {namespace} has no DaemonSet {name:?}; it has {}",
-                some_of(names)
-            );
-        };
-        let workload = &daemon_set.template.workload;
-
-        let derived = derive::rules(daemon_set)?;
-        if !self.gossip_from.is_empty() && !derived.iter().any(|it| it.is_gossip) {
-            progress(format_args!(
-                "warning: {workload} does not expose gossip, so --gossip-from adds nothing"
-            ));
-        }
-        let mut rules = Vec::new();
-        for Derived { rule, is_gossip } in derived {
-            let gossip_from = self.gossip_from.iter().filter(|_| is_gossip);
-            let ranges =
-                BTreeSet::from_iter(self.allow_from.iter().chain(gossip_from).map(|it| it.0));
-            ensure!(
-                !is_gossip || !ranges.is_empty(),
-                "{workload} exposes gossip, which servers and other agents dial from off the node. \
-                 Give their ranges: --gossip-from POD_CIDR,NODE_CIDR,SERVER_CIDR"
-            );
-            let mut fields = Fields::from(rule);
-            fields.allow_from = Some(ranges.into_iter().map(Range).collect());
-            fields.datapath = Datapath::or_default(self.datapath);
-            if !self.addresses.is_empty() {
-                fields
-                    .addresses
-                    .get_or_insert_with(|| self.addresses.clone());
+            derived.iter().filter_map(Derived::note).for_each(progress);
+            for Derived {
+                rule, is_gossip, ..
+            } in derived
+            {
+                has_gossip |= is_gossip;
+                let gossip_from = self.gossip_from.iter().filter(|_| is_gossip);
+                let ranges = self.allow_from.iter().chain(gossip_from);
+                let ranges: Vec<_> = ranges.map(|range| Range(range.0)).collect();
+                ensure!(
+                    !is_gossip || !ranges.is_empty(),
+                    "{workload} exposes gossip, which servers and other agents dial from off the node. \
+                     Give their ranges: --gossip-from POD_CIDR,NODE_CIDR,SERVER_CIDR"
+                );
+                let mut fields = Fields::from(rule);
+                fields.allow_from = Some(ranges);
+                fields.datapath = Datapath::or_default(self.datapath);
+                if !self.addresses.is_empty() {
+                    fields
+                        .addresses
+                        .get_or_insert_with(|| self.addresses.clone());
+                }
+                rules.push(Rule::try_from(fields)?);
             }
-            rules.push(Rule::try_from(fields)?);
         }
-        ensure!(
-            !rules.is_empty(),
-            "{workload} has no hostPort to replace; if it has been stripped, the rules in force are in the release's values"
-        );
+        if !self.gossip_from.is_empty() && !has_gossip {
+            progress(
+                "warning: no client of Consul here exposes gossip, so --gossip-from adds nothing",
+            );
+        }
         if self.json {
             print(format_args!("{:#}\n", json!({"rules": rules})))
         } else {
             print(values::to_yaml(rules.iter().map(values::fields)))
         }
+    }
+}
+
+/// Reads a DaemonSet, with a selector that matches only its own pods, and with their records.
+async fn read(reader: &Reader, namespace: &Namespace, name: &str) -> Result<DaemonSet> {
+    let mut all = reader.daemon_sets(Some(namespace)).await?;
+    let names: Vec<_> = all
+        .iter()
+        .map(|set| set.template.workload.name.clone())
+        .collect();
+    ensure!(
+        !names.is_empty(),
+        "namespace {namespace} has no DaemonSet; find yours with `kubectl get daemonsets -A`"
+    );
+    let Some(position) = names.iter().position(|known| known == name) else {
+        bail!(
+            "namespace {namespace} has no DaemonSet {name:?}; it has {}",
+            some_of(names)
+        );
+    };
+    let mut daemon_set = all.swap_remove(position);
+    let mut pods = match &daemon_set.selector {
+        Some(selector) => reader.selected_pods(namespace, selector).await?,
+        None => Vec::new(),
+    };
+    // The DaemonSet's controller adopts a pod that has none.
+    pods.retain(|resident| resident.pod.controller.is_some());
+    if daemon_set.template.pod.stripped.is_empty() {
+        inherit_records(&mut daemon_set.template, &pods);
+    }
+
+    let labels: Vec<_> = pods
+        .iter()
+        .chain(all.iter().map(|set| &set.template))
+        .map(|resident| (resident.workload.clone(), resident.pod.labels.clone()))
+        .collect();
+    let warnings = derive::narrow(&mut daemon_set, &labels);
+    warnings.into_iter().for_each(progress);
+    Ok(daemon_set)
+}
+
+/// Adds to a template's record the ports that only its pods' records name. Whoever can annotate a
+/// pod can put one there, so each is pointed out.
+fn inherit_records(template: &mut Resident, pods: &[Resident]) {
+    let ports = derive::host_ports(&template.pod);
+    let mut known: BTreeSet<_> = ports.iter().map(|port| derive::key(&port.spec)).collect();
+    for own in pods.iter().filter(|pod| pod.workload == template.workload) {
+        for spec in &own.pod.stripped {
+            if known.insert(derive::key(spec)) {
+                progress(format_args!(
+                    "note: port {spec} is from the record on pod {own}, and is not in its template"
+                ));
+                Arc::make_mut(&mut template.pod).stripped.push(spec.clone());
+            }
+        }
+    }
+}
+
+/// Takes the operator's word for whether gossip is exposed, if these are clients of Consul that were
+/// stripped with no record.
+fn assume_gossip(template: &mut Resident, is_exposed: bool) {
+    let Resident { workload, pod, .. } = template;
+    if !derive::is_consul(&pod.labels, "client") || !derive::host_ports(pod).is_empty() {
+        return;
+    }
+    if is_exposed {
+        let gossip = [Protocol::Tcp, Protocol::Udp].map(|protocol| PortSpec {
+            protocol,
+            ..PortSpec::tcp(derive::GOSSIP_PORT)
+        });
+        Arc::make_mut(pod).stripped.extend(gossip);
+    } else {
+        progress(format_args!(
+            "warning: {workload} has no hostPort and no record of one. If it has client.exposeGossipPorts, add --gossip-from"
+        ));
     }
 }

@@ -6,17 +6,22 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::helm::{self, removal};
+use super::derive::qualified;
+use crate::{
+    helm::{self, removal},
+    model::rules::Namespace,
+};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
     /// Remove hostPort from an agent's DaemonSet in rendered manifests, stdin to stdout
     ///
-    /// Says on stderr which rules must be in force for what it removed.
+    /// Records what it removed in the pod template's annotation consul-redirect/host-ports, and says
+    /// on stderr which rules must be in force.
     StripHostPorts {
         /// The DaemonSet. Repeatable [default: those of Consul's clients]
-        #[arg(long = "daemonset", value_name = "NAME")]
-        daemon_sets: Vec<String>,
+        #[arg(long = "daemonset", value_name = "[NAMESPACE/]NAME", value_parser = maybe_qualified)]
+        daemon_sets: Vec<(Option<Namespace>, String)>,
         /// Confirm that the rules let in the callers from off the node that the manifests need
         #[arg(long)]
         off_node_callers_allowed: bool,
@@ -43,6 +48,14 @@ pub(super) enum Command {
     /// Wait for SIGTERM (the container of a pod whose init container has run `uninstall`)
     #[command(hide = true)]
     Idle,
+}
+
+fn maybe_qualified(text: &str) -> Result<(Option<Namespace>, String)> {
+    if text.contains('/') {
+        qualified(text).map(|(namespace, name)| (Some(namespace), name))
+    } else {
+        Ok((None, text.to_owned()))
+    }
 }
 
 impl Command {

@@ -16,7 +16,7 @@ use crate::model::{
 };
 
 const NODES: Kind = Kind("/api/v1", "nodes");
-const PODS: Kind = Kind("/api/v1", "pods");
+pub(super) const PODS: Kind = Kind("/api/v1", "pods");
 const SERVICES: Kind = Kind("/api/v1", "services");
 const CONFIG_MAPS: Kind = Kind("/api/v1", "configmaps");
 const DAEMON_SETS: Kind = Kind("/apis/apps/v1", "daemonsets");

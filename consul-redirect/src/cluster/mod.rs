@@ -6,6 +6,7 @@ mod census;
 mod publish;
 mod reader;
 mod reply;
+mod selected;
 mod watch;
 mod wire;
 mod writer;

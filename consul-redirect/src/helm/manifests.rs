@@ -2,27 +2,41 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 
-use super::yaml::{Node, Stream};
+use super::yaml::{Edit, Node, Stream};
 use crate::{
     check::{derive, plain},
     model::{
         census::{DaemonSet, Resident, Workload},
-        rules::{Labels, Selector},
+        rules::{Labels, Namespace, Selector},
+        stripped::{self, ANNOTATION},
         view::{ContainerPort, Pod},
     },
 };
 
+/// The keys on the way to a pod template's record.
+const RECORD: [&str; 5] = ["spec", "template", "metadata", "annotations", ANNOTATION];
+/// The others on the way to its hostPorts.
+const PORTS: [&str; 3] = ["containers", "initContainers", "ports"];
+
 /// A DaemonSet.
 #[derive(Clone, Copy)]
-pub(super) struct Agents<'s>(pub Node<'s>);
+pub(super) struct Agents<'s> {
+    object: Node<'s>,
+    /// Many charts leave it to Helm.
+    pub namespace: Option<&'s str>,
+}
 
 fn objects<'s>(stream: &'s Stream<'s>, kind: &'s str) -> impl Iterator<Item = Node<'s>> {
     (stream.documents())
         .flat_map(|object| object.items("items").chain([object]))
         .filter(move |object| object.text_at("kind") == Some(kind))
+}
+
+fn name(object: Node<'_>) -> &str {
+    object.text_at("metadata.name").unwrap_or("unnamed")
 }
 
 /// Only these tell what an object is: in Consul's chart 0.34 the DaemonSet itself has no `component`.
@@ -31,7 +45,30 @@ fn pod_labels(object: Node<'_>) -> Labels {
 }
 
 pub(super) fn daemon_sets<'s>(stream: &'s Stream<'s>) -> Vec<Agents<'s>> {
-    objects(stream, Workload::DAEMON_SET).map(Agents).collect()
+    let agents = |object| Agents {
+        object,
+        namespace: object.text_at("metadata.namespace"),
+    };
+    objects(stream, Workload::DAEMON_SET).map(agents).collect()
+}
+
+/// Each workload that may be in this namespace, with the labels of its pod template.
+pub(super) fn templates(stream: &Stream<'_>, namespace: &Namespace) -> Vec<(Workload, Labels)> {
+    let home = namespace.to_string();
+    let mut found = Vec::new();
+    for kind in [Workload::DAEMON_SET, "Deployment", "StatefulSet", "Job"] {
+        for object in objects(stream, kind) {
+            if object.text_at("metadata.namespace").unwrap_or(&home) == home {
+                let workload = Workload {
+                    kind: kind.to_owned(),
+                    namespace: namespace.clone(),
+                    name: plain(name(object)),
+                };
+                found.push((workload, pod_labels(object)));
+            }
+        }
+    }
+    found
 }
 
 /// Whether there is a mesh from before chart 1.0, whose injector dials the agent of each pod's node.
@@ -56,35 +93,46 @@ pub(super) fn has_agent_mesh(stream: &Stream<'_>) -> bool {
 
 impl<'s> Agents<'s> {
     pub(super) fn name(self) -> &'s str {
-        self.0.text_at("metadata.name").unwrap_or("unnamed")
-    }
-
-    /// Many charts leave it to Helm.
-    pub(super) fn namespace(self) -> Option<&'s str> {
-        self.0.text_at("metadata.namespace")
+        name(self.object)
     }
 
     pub(super) fn are_consul_clients(self) -> bool {
-        derive::is_consul(&pod_labels(self.0), "client")
+        derive::is_consul(&pod_labels(self.object), "client")
     }
 
-    /// The container ports that have a `hostPort`.
-    pub(super) fn host_ports(self) -> impl Iterator<Item = Node<'s>> {
-        let containers = self.0.items("spec.template.spec.containers");
-        host_ports(containers.chain(self.0.items("spec.template.spec.initContainers")))
+    /// The containers in one of the lists `containers` and `initContainers`.
+    pub(super) fn containers(self, list: &str) -> impl Iterator<Item = Node<'s>> + use<'s> {
+        self.object.items(&format!("spec.template.spec.{list}"))
+    }
+
+    /// The edits that take each `hostPort` out, and record those of `pod`, which describes it.
+    pub(super) fn strip(self, pod: &Pod) -> Result<Vec<Edit<'s>>> {
+        let containers = self.containers("containers");
+        let mut edits: Vec<_> = containers
+            .chain(self.containers("initContainers"))
+            .flat_map(|container| container.items("ports"))
+            .filter(|port| port.get("hostPort").is_some())
+            .map(|port| port.remove("hostPort"))
+            .collect();
+        let ports = derive::host_ports(pod).into_iter();
+        let ports: Vec<_> = ports.map(|port| port.spec).collect();
+        let record = stripped::write(&ports);
+        if record != stripped::write(&pod.stripped) {
+            edits.push(self.object.set(&RECORD, &record)?);
+        }
+        Ok(edits)
     }
 
     /// As the API server would have it, as far as its hostPorts go.
     pub(super) fn describe(self) -> Result<DaemonSet> {
+        self.object.refuse_hidden(&[&RECORD[..], &PORTS].concat())?;
         // An init container that is no sidecar has ended before anyone could call it.
-        let sidecars = (self.0.items("spec.template.spec.initContainers"))
+        let sidecars = self
+            .containers("initContainers")
             .filter(|init| init.text_at("restartPolicy") == Some("Always"));
-        let containers = self
-            .0
-            .items("spec.template.spec.containers")
-            .chain(sidecars);
+        let containers = self.containers("containers").chain(sidecars);
         let (mut ports, mut sctp_ports) = (Vec::new(), Vec::new());
-        for port in host_ports(containers) {
+        for port in containers.flat_map(|container| container.items("ports")) {
             let number = |key| {
                 let text = port.text_at(key).unwrap_or("0");
                 text.parse::<u16>().with_context(|| {
@@ -95,6 +143,11 @@ impl<'s> Agents<'s> {
                 })
             };
             let host_port = Some(number("hostPort")?).filter(|number| *number != 0);
+            ensure!(
+                host_port.is_none() || number("containerPort")? != 0,
+                "DaemonSet {} has a hostPort with no containerPort; add that",
+                plain(self.name())
+            );
             match port.text_at("protocol").unwrap_or("TCP").parse() {
                 Ok(protocol) => ports.push(ContainerPort {
                     name: port.text_at("name").map(str::to_owned),
@@ -107,15 +160,17 @@ impl<'s> Agents<'s> {
                 Err(_) => sctp_ports.extend(host_port),
             }
         }
+        let annotations = self.object.texts("spec.template.metadata.annotations");
         let pod = Pod {
-            labels: pod_labels(self.0),
+            stripped: stripped::parse(annotations.get(ANNOTATION).map_or("", String::as_str)),
+            labels: pod_labels(self.object),
             ports,
             host_network: self.on_host_network(),
             ..Pod::default()
         };
         let workload = Workload {
             kind: Workload::DAEMON_SET.to_owned(),
-            namespace: self.namespace().unwrap_or("default").parse()?,
+            namespace: self.namespace.unwrap_or("default").parse()?,
             name: plain(self.name()),
         };
         Ok(DaemonSet {
@@ -134,33 +189,30 @@ impl<'s> Agents<'s> {
 
     fn selector(self) -> Option<Selector> {
         let text = |node: Node<'_>, key| node.text_at(key).unwrap_or_default().to_owned();
-        let expressions = self.0.items("spec.selector.matchExpressions").map(|it| {
-            let values = it.items("values").filter_map(Node::text).map(str::to_owned);
-            LabelSelectorRequirement {
-                key: text(it, "key"),
-                operator: text(it, "operator"),
-                values: Some(values.collect()),
-            }
-        });
+        let expressions = self
+            .object
+            .items("spec.selector.matchExpressions")
+            .map(|it| {
+                let values = it.items("values").filter_map(Node::text).map(str::to_owned);
+                LabelSelectorRequirement {
+                    key: text(it, "key"),
+                    operator: text(it, "operator"),
+                    values: Some(values.collect()),
+                }
+            });
         Selector::from_api(LabelSelector {
-            match_labels: Some(self.0.texts("spec.selector.matchLabels")),
+            match_labels: Some(self.object.texts("spec.selector.matchLabels")),
             match_expressions: Some(expressions.collect()),
         })
     }
 
     fn on_host_network(self) -> bool {
         let value = self
-            .0
+            .object
             .text_at("spec.template.spec.hostNetwork")
             .unwrap_or_default();
         ["true", "yes", "on", "y"]
             .iter()
             .any(|yes| value.eq_ignore_ascii_case(yes))
     }
-}
-
-fn host_ports<'s>(containers: impl Iterator<Item = Node<'s>>) -> impl Iterator<Item = Node<'s>> {
-    containers
-        .flat_map(|container| container.items("ports"))
-        .filter(|port| port.get("hostPort").is_some())
 }

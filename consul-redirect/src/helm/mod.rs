@@ -1,5 +1,6 @@
 //! The commands that serve the Helm charts: ours, and Consul's.
 
+mod client_side;
 mod manifests;
 #[cfg(test)]
 mod properties;

@@ -1,4 +1,4 @@
-//! The output of `strip-host-ports` is its input less the agents' hostPorts.
+//! The output of `strip-host-ports` is its input less the agents' hostPorts, and with their record.
 
 use proptest::{
     collection::vec,
@@ -9,6 +9,7 @@ use proptest::{
 use serde_json::Value;
 
 use super::strip::{Options, strip};
+use crate::model::stripped::ANNOTATION;
 
 /// The ways to write a mapping in a list: what opens it, what parts its entries, and what closes it.
 const LAYOUTS: [[&str; 3]; 6] = [
@@ -18,6 +19,42 @@ const LAYOUTS: [[&str; 3]; 6] = [
     ["- {", ", ", "}"],
     ["- { ", " ,", ", } # hostPort: 1"],
     ["- {\n            ", ",\n            ", "\n          }"],
+];
+
+/// The ways to write a template's metadata, before and after the strip. `@` is the record's key, `%`
+/// its value, and `$` the labels.
+const METADATA: [[&str; 2]; 10] = [
+    ["\n      $", "\n      annotations:\n        @: %\n      $"],
+    [" {$}", " {\"annotations\": {\"@\": %}, $}"],
+    [
+        "\n      annotations:\n      $",
+        "\n      annotations:\n        @: %\n      $",
+    ],
+    [
+        "\n      $\n      annotations: # é",
+        "\n      $\n      annotations:\n        @: % # é",
+    ],
+    [
+        "\n      $\n      annotations: null",
+        "\n      $\n      annotations:\n        @: %",
+    ],
+    [" {annotations: , $}", " {\"annotations\": {\"@\": %} , $}"],
+    [
+        "\n      $\n      annotations: {}",
+        "\n      $\n      annotations: {\"@\": %}",
+    ],
+    [
+        "\n      $\n      annotations: { a: b }",
+        "\n      $\n      annotations: { \"@\": %, a: b }",
+    ],
+    [
+        "\n      $\n      annotations:\n       a: |\n        b",
+        "\n      $\n      annotations:\n       @: %\n       a: |\n        b",
+    ],
+    [
+        "\n      $\n      annotations:\n        '@': ''",
+        "\n      $\n      annotations:\n        @: %",
+    ],
 ];
 
 /// Documents that only look as if they had something to strip.
@@ -42,6 +79,7 @@ struct Port {
 struct Manifests {
     around: [Vec<&'static str>; 2],
     note: String,
+    metadata: [&'static str; 2],
     /// Of a container, and of an init container.
     ports: [Vec<Port>; 2],
     newline: &'static str,
@@ -64,11 +102,12 @@ prop_compose! {
     fn manifests()(
         around in prop::array::uniform2(vec(select(&BYSTANDERS[..]), 0..3)),
         note in "[a-zé€🦀 #]{0,12}",
+        metadata in select(&METADATA[..]),
         ports in prop::array::uniform2(vec(port(), 0..4)),
         newline in select(&["\n", "\r\n"][..]),
         byte_order_mark in select(&["", "\u{feff}"][..]),
     ) -> Manifests {
-        Manifests { around, note, ports, newline, byte_order_mark }
+        Manifests { around, note, metadata, ports, newline, byte_order_mark }
     }
 }
 
@@ -93,10 +132,28 @@ impl Port {
 }
 
 impl Manifests {
+    /// What the record is to hold: the hostPorts of the container, and not the init container's.
+    fn record(&self) -> String {
+        let ports = self.ports[0].iter().zip(9000..);
+        let items: Vec<_> = ports
+            .filter(|(port, _)| port.host_port.is_some())
+            .map(|(port, number)| {
+                let is_udp = port.others.contains(&"protocol: UDP");
+                format!("{number}/{}", if is_udp { "UDP" } else { "TCP" })
+            })
+            .collect();
+        items.join(",")
+    }
+
     fn text(&self, with_host_ports: bool) -> String {
+        let record = self.record();
+        let metadata = self.metadata[usize::from(!with_host_ports && !record.is_empty())]
+            .replace('$', "labels: {app: consul, component: client}")
+            .replace('@', ANNOTATION)
+            .replace('%', &format!("{record:?}"));
         let mut agents = format!(
             "kind: DaemonSet\nmetadata: {{name: agents, annotations: {{hostPort: '{}'}}}}\nspec:\n  template:\n    \
-             metadata:\n      labels: {{app: consul, component: client}}\n    spec:\n",
+             metadata:{metadata}\n    spec:\n",
             self.note
         );
         let mut numbers = 9000..;
@@ -123,14 +180,18 @@ fn stripped(text: &str) -> anyhow::Result<String> {
     Ok(strip(text, &options)?.manifests)
 }
 
-/// The documents as a library loads them, without any key `hostPort`.
+/// The documents as a library loads them, without any key `hostPort`, record or empty annotations.
 fn loaded_less_host_ports(text: &str) -> Option<Value> {
     fn prune(value: &mut Value) {
         match value {
             Value::Array(items) => items.iter_mut().for_each(prune),
             Value::Object(entries) => {
                 entries.remove("hostPort");
+                entries.remove(ANNOTATION);
                 entries.values_mut().for_each(prune);
+                entries.retain(|key, value| {
+                    key != "annotations" || !(value.is_null() || *value == serde_json::json!({}))
+                });
             }
             _ => {}
         }
@@ -144,7 +205,7 @@ proptest! {
     #![proptest_config(crate::model::seeded())]
 
     #[test]
-    fn the_host_ports_go_and_every_other_byte_stays(manifests in manifests()) {
+    fn the_host_ports_go_to_the_record_and_every_other_byte_stays(manifests in manifests()) {
         let expected = manifests.text(false);
         prop_assert_eq!(&stripped(&manifests.text(true)).unwrap(), &expected);
         prop_assert_eq!(&stripped(&expected).unwrap(), &expected);
@@ -159,7 +220,7 @@ proptest! {
         insert in select(&["", " ", "\n", "\r", "#", ",", "? ", "&a ", "!!str ", "|\n", "[", "}", "'", "é"][..]),
     ) {
         let mut text = manifests.text(true);
-        let keys = Vec::from_iter(text.match_indices("hostPort").map(|(at, _)| at));
+        let keys = Vec::from_iter(text.match_indices("hostPort").chain(text.match_indices("annotations")).map(|(at, _)| at));
         let start = text.floor_char_boundary((place.get(&keys) + distance).saturating_sub(6));
         text.replace_range(start..text.floor_char_boundary(start + length), insert);
 

@@ -1,14 +1,22 @@
-//! A YAML stream as nodes that know their place in the text, so that entries can be cut out of it.
+//! A YAML stream as nodes that know their place in the text, so that it can be edited in place.
 //!
 //! Loading and dumping would not leave the other values alone: Kubernetes reads YAML 1.1, in which a
 //! plain `0644` or `on` means something else than it does quoted, or to a YAML 1.2 library.
 
+mod edit;
+
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::iter;
 use std::ops::Range;
 
 use anyhow::{Context as _, Result, bail, ensure};
+pub(super) use edit::Edit;
 use serde_saphyr::granit_parser::{Event, Parser, StructureStyle};
+
+/// How much text all aliases together may stand for. That is more than the API server takes in one
+/// request, and it bounds every walk that follows aliases.
+const MAX_ALIASED_MIB: usize = 4;
 
 pub(super) struct Stream<'a> {
     text: &'a str,
@@ -20,11 +28,13 @@ pub(super) struct Stream<'a> {
 struct Item<'a> {
     kind: Kind<'a>,
     bytes: Range<usize>,
+    /// How many collections it is written in.
+    depth: usize,
     /// A sequence's items, or a mapping's keys and values in turn.
     children: Vec<usize>,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 enum Kind<'a> {
     Scalar(Cow<'a, str>),
     Sequence,
@@ -35,6 +45,7 @@ enum Kind<'a> {
 #[derive(Clone, Copy)]
 pub(super) struct Node<'s> {
     stream: &'s Stream<'s>,
+    index: usize,
     item: &'s Item<'s>,
 }
 
@@ -44,10 +55,19 @@ impl<'a> Stream<'a> {
         let mut open = Vec::<usize>::new();
         let mut anchors = HashMap::new();
         for event in Parser::new_from_str(text) {
-            let (event, span) = event?;
-            let bytes = span.byte_range().unwrap_or_default();
+            let (event, span) = event.context("the manifests are not valid YAML")?;
+            let mut bytes = span.byte_range().unwrap_or_default();
+            // A value that is left out is placed before its colon.
+            if bytes.is_empty() && text[bytes.end..].starts_with(':') {
+                bytes.end += 1;
+            }
             let (kind, anchor) = match event {
-                Event::Scalar(value, _, anchor, _) => (Kind::Scalar(value), anchor),
+                Event::Scalar(value, _, anchor, _) => {
+                    // A block scalar's span takes in the line break and indentation after it.
+                    let written = text[bytes.clone()].trim_end_matches([' ', '\r', '\n']);
+                    bytes.end = bytes.start + written.len();
+                    (Kind::Scalar(value), anchor)
+                }
                 Event::SequenceStart(_, anchor, _) => (Kind::Sequence, anchor),
                 Event::MappingStart(style, anchor, _) => (Kind::Mapping(style), anchor),
                 Event::Alias(anchor) => {
@@ -62,7 +82,7 @@ impl<'a> Stream<'a> {
                 }
                 _ => continue,
             };
-            let index = nodes.len();
+            let (index, depth) = (nodes.len(), open.len());
             if anchor != 0 {
                 anchors.insert(anchor, index);
             }
@@ -76,88 +96,56 @@ impl<'a> Stream<'a> {
             nodes.push(Item {
                 kind,
                 bytes,
+                depth,
                 children: Vec::new(),
             });
         }
-        Ok(Self {
+        let stream = Self {
             text,
             nodes,
             documents,
-        })
+        };
+        stream.limit_aliases()?;
+        Ok(stream)
+    }
+
+    /// Fails if the aliases stand for too much, as nested ones and one inside its own anchor do.
+    fn limit_aliases(&self) -> Result<()> {
+        let mut size = 0;
+        for (index, item) in self.nodes.iter().enumerate() {
+            let Kind::Alias(_) = item.kind else { continue };
+            for node in self.node(index).walk() {
+                size += 1 + node.item.children.len() + node.text().map_or(0, str::len);
+                ensure!(
+                    size <= MAX_ALIASED_MIB << 20,
+                    "line {}: the aliases up to here stand for more than {MAX_ALIASED_MIB} MiB; \
+                     nest fewer of them, and none inside its own anchor",
+                    self.line(item)
+                );
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn documents(&self) -> impl Iterator<Item = Node<'_>> {
         self.documents.iter().map(|&index| self.node(index))
     }
 
+    /// The node with this index, or the one that it is an alias of.
     fn node(&self, index: usize) -> Node<'_> {
-        let item = match self.nodes[index].kind {
-            Kind::Alias(target) => &self.nodes[target],
-            _ => &self.nodes[index],
+        let index = match self.nodes[index].kind {
+            Kind::Alias(target) => target,
+            _ => index,
         };
-        Node { stream: self, item }
+        Node {
+            stream: self,
+            index,
+            item: &self.nodes[index],
+        }
     }
 
-    /// The text without the entry `key` of each of these mappings. All other bytes stay.
-    pub(super) fn without(&self, mappings: &[Node<'_>], key: &str) -> Result<String> {
-        let mut cuts = Vec::new();
-        let mut gone = Vec::new();
-        for mapping in mappings {
-            for (position, entry) in mapping.item.children.chunks(2).enumerate() {
-                if self.node(entry[0]).text() == Some(key) {
-                    cuts.push(self.extent(mapping.item, position * 2));
-                    gone.extend_from_slice(entry);
-                }
-            }
-        }
-        cuts.sort_by_key(|cut| cut.start);
-        gone.sort_unstable();
-
-        let mut text = String::with_capacity(self.text.len());
-        let mut from = 0;
-        for cut in cuts {
-            text.push_str(&self.text[from..cut.start.max(from)]);
-            from = cut.end.max(from);
-        }
-        text.push_str(&self.text[from..]);
-
-        // YAML has more ways to write an entry than `extent` knows, so check what came of it.
-        let kept = (0..self.nodes.len()).filter(|index| gone.binary_search(index).is_err());
-        let intact = Stream::parse(&text).is_ok_and(|after| {
-            let kinds = (0..after.nodes.len()).map(|index| &after.node(index).item.kind);
-            kinds.eq(kept.map(|index| &self.node(index).item.kind))
-        });
-        ensure!(
-            intact,
-            "cannot remove {key} without changing other values; write each as a plain `{key}: NUMBER`, with no anchor"
-        );
-        Ok(text)
-    }
-
-    /// The bytes that go with the entry whose key is this child of the mapping.
-    fn extent(&self, mapping: &Item<'_>, child: usize) -> Range<usize> {
-        let bytes = |child: usize| Some(&self.nodes[*mapping.children.get(child)?].bytes);
-        let start = bytes(child).map_or(0, |key| key.start);
-        let end = bytes(child + 1).map_or(start, |value| value.end);
-        let line = self.text[..start]
-            .rfind(['\n', '\r'])
-            .map_or(0, |at| at + 1);
-
-        if mapping.kind == Kind::Mapping(StructureStyle::Block)
-            && self.text[line..start].trim().is_empty()
-        {
-            let rest = &self.text[end..];
-            let rest = rest.trim_start_matches(|c| c != '\n' && c != '\r');
-            let rest = rest.strip_prefix('\r').unwrap_or(rest);
-            let rest = rest.strip_prefix('\n').unwrap_or(rest);
-            return line..self.text.len() - rest.len();
-        }
-        // After a dash, or between commas.
-        match (bytes(child + 2), child.checked_sub(1).and_then(bytes)) {
-            (Some(next), _) => start..next.start,
-            (None, Some(previous)) => previous.end..end,
-            (None, None) => start..end,
-        }
+    fn line(&self, item: &Item<'_>) -> usize {
+        self.text[..item.bytes.start].matches('\n').count() + 1
     }
 }
 
@@ -169,32 +157,54 @@ impl<'s> Node<'s> {
         }
     }
 
-    /// The value under a path of keys, such as `spec.template`.
-    pub(super) fn get(self, path: &str) -> Option<Self> {
-        path.split('.').try_fold(self, |node, key| {
-            let Kind::Mapping(_) = node.item.kind else {
-                return None;
-            };
-            let mut entries = node.item.children.chunks(2);
-            let entry = entries.find(|entry| self.stream.node(entry[0]).text() == Some(key))?;
-            Some(self.stream.node(*entry.get(1)?))
+    /// Whether it is unset. A template leaves such a key empty, and Kubernetes takes it as absent.
+    fn is_null(self) -> bool {
+        (self.text()).is_some_and(|text| ["", "~", "null", "Null", "NULL"].contains(&text))
+    }
+
+    /// The indices of each key and its value; none unless this is a mapping.
+    fn entries(self) -> &'s [[usize; 2]] {
+        match self.item.kind {
+            Kind::Mapping(_) => self.item.children.as_chunks().0,
+            _ => &[],
+        }
+    }
+
+    /// The entry with this key. Of several it is the last, as for Kubernetes.
+    fn entry(self, key: &str) -> Option<[usize; 2]> {
+        let mut entries = self.entries().iter().copied();
+        entries.rfind(|&[name, _]| self.stream.node(name).text() == Some(key))
+    }
+
+    /// This node and all that is in it, with each alias followed.
+    fn walk(self) -> impl Iterator<Item = Self> {
+        let mut pending = vec![self.index];
+        iter::from_fn(move || {
+            let node = self.stream.node(pending.pop()?);
+            pending.extend(node.item.children.iter().rev());
+            Some(node)
         })
     }
 
-    /// A template leaves a key empty for a value that is not set, and Kubernetes takes it as absent.
+    /// The value under a path of keys, such as `spec.template`.
+    pub(super) fn get(self, path: &str) -> Option<Self> {
+        path.split('.').try_fold(self, |node, key| {
+            Some(self.stream.node(node.entry(key)?[1]))
+        })
+    }
+
+    /// The text under a path, unless it is null or empty.
     pub(super) fn text_at(self, path: &str) -> Option<&'s str> {
-        (self.get(path)?.text()).filter(|text| !["", "~", "null"].contains(text))
+        self.get(path).filter(|node| !node.is_null())?.text()
     }
 
     /// The entries of the mapping under a path whose values are text, such as labels.
     pub(super) fn texts(self, path: &str) -> BTreeMap<String, String> {
-        let mapping = (self.get(path)).filter(|node| matches!(node.item.kind, Kind::Mapping(_)));
         let text = |index| Some(self.stream.node(index).text()?.to_owned());
-        (mapping
-            .iter()
-            .flat_map(|node| node.item.children.chunks_exact(2)))
-        .filter_map(|entry| Some((text(entry[0])?, text(entry[1])?)))
-        .collect()
+        let entries = self.get(path).into_iter().flat_map(Self::entries);
+        entries
+            .filter_map(|&[key, value]| Some((text(key)?, text(value)?)))
+            .collect()
     }
 
     /// The items of the sequence under a path; none if there is no such sequence.
@@ -206,13 +216,25 @@ impl<'s> Node<'s> {
         children.map(move |&index| self.stream.node(index))
     }
 
-    /// Fails if a merge key (`<<`) is written inside this node, as `get` does not look through one.
-    pub(super) fn refuse_merge_keys(self) -> Result<()> {
-        let inside = |item: &&Item<'_>| self.item.bytes.contains(&item.bytes.start);
-        let mut items = self.stream.nodes.iter().filter(inside);
-        if let Some(merge) = items.find(|item| item.kind == Kind::Scalar("<<".into())) {
-            let line = self.stream.text[..merge.bytes.start].matches('\n').count() + 1;
-            bail!("line {line}: a merge key (<<) could hide a hostPort; write the entries out");
+    /// Fails if a mapping in this node has a merge key (`<<`), which `get` does not look through, or
+    /// has one of `keys` twice, which tools read in different ways.
+    pub(super) fn refuse_hidden(self, keys: &[&str]) -> Result<()> {
+        for mapping in self.walk() {
+            let mut seen = BTreeSet::new();
+            for &[index, _] in mapping.entries() {
+                let line = || self.stream.line(&self.stream.nodes[index]);
+                match self.stream.node(index).text() {
+                    Some("<<") => bail!(
+                        "line {}: a merge key (<<) could hide a hostPort; write the entries out",
+                        line()
+                    ),
+                    Some(key) if keys.contains(&key) && !seen.insert(key) => bail!(
+                        "line {}: duplicate key `{key}`, of which Kubernetes reads only the last; merge the two, or remove one",
+                        line()
+                    ),
+                    _ => {}
+                }
+            }
         }
         Ok(())
     }

@@ -14,3 +14,18 @@ pub(crate) fn parse(text: &str) -> Vec<PortSpec> {
         .filter_map(|item| item.parse().ok())
         .collect()
 }
+
+/// The annotation's value for these ports: sorted, each once, with its protocol in capitals.
+pub(crate) fn write(ports: &[PortSpec]) -> String {
+    let mut ports = ports.to_vec();
+    ports.sort_by_cached_key(|spec| (spec.port, spec.protocol, spec.target.to_string()));
+    ports.dedup();
+    let items: Vec<_> = ports
+        .iter()
+        .map(|spec| {
+            let text = spec.to_string();
+            text.replace("/tcp", "/TCP").replace("/udp", "/UDP")
+        })
+        .collect();
+    items.join(",")
+}

@@ -11,5 +11,7 @@ mod post_render;
 mod render;
 mod rights;
 mod strip;
+mod strip_patches;
+mod strip_yaml;
 mod support;
 mod upgrade;

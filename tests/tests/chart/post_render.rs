@@ -8,6 +8,7 @@ use lab::{assert_says, docs, finish, scratch, tools, tools::dist};
 
 use crate::support::{
     CONSUL_VERSIONS, VERSION, consul, consul_with, deploy, objects, read, stripped, template, tool,
+    without_host_ports,
 };
 
 /// Checks a Helm that has been given the post-renderer.
@@ -103,7 +104,7 @@ fn the_kustomize_component_strips_every_version_and_set_of_ports() {
             let patched = kustomize(&overlay, &manifests);
             assert_eq!(
                 objects(&patched),
-                objects(&stripped(&manifests)),
+                objects(&without_host_ports(&manifests)),
                 "{like} {ports}"
             );
         }
@@ -133,7 +134,7 @@ fn the_argo_cd_component_strips_behind_a_gate_that_is_helm_test() {
     let gate = test.replace("helm.sh/hook: test", "helm.sh/hook: pre-upgrade");
     assert_eq!(
         objects(&kustomize(&overlay, &manifests)),
-        objects(&(stripped(&manifests) + &gate))
+        objects(&(without_host_ports(&manifests) + &gate))
     );
 }
 
@@ -150,7 +151,7 @@ fn the_patch_for_flux_strips_too() {
 
     let manifests = consul("https=true,gossip=true,app=renamed");
     let patched = kustomize(&overlay, &manifests);
-    assert_eq!(objects(&patched), objects(&stripped(&manifests)));
+    assert_eq!(objects(&patched), objects(&without_host_ports(&manifests)));
 }
 
 fn kustomize(overlay: &Path, manifests: &str) -> String {

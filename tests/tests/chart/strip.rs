@@ -19,7 +19,7 @@ spec:
 }
 
 #[test]
-fn only_the_clients_host_port_lines_go() {
+fn only_the_clients_host_port_lines_go_and_their_record_comes() {
     for like in CONSUL_VERSIONS {
         for ports in ["https=false", "https=true", "https=true,http=false"] {
             let manifests = consul(&format!("like={like},{ports}"));
@@ -85,12 +85,67 @@ fn the_entry_goes_wherever_it_stands() {
             " [&p {containerPort: 1}, *p]",
         ),
         (
-            " [{containerPort: 1, hostPort: 1, hostPort: 2}]",
+            " [{containerPort: 1, hostPort: 2, hostPort: 1}]",
             " [{containerPort: 1, }]",
         ),
     ] {
-        assert_eq!(strip(clients(before), &[]).ok(), clients(after), "{before}");
+        let record = r#""annotations": {"consul-redirect/host-ports": "1/TCP"}, labels"#;
+        let after = clients(after).replace("labels", record);
+        assert_eq!(strip(clients(before), &[]).ok(), after, "{before}");
     }
+}
+
+#[test]
+fn only_consuls_clients_have_gossip() {
+    let manifests = clients(" [{containerPort: 8301, hostPort: 8301}]").replace("consul", "other");
+    let taken = strip(manifests, &["--daemonset=unnamed"]);
+    assert_says(&taken.stderr, &["ports: [8301]\n\n"]);
+    assert_says(&taken.ok(), &["8301/TCP"]);
+}
+
+#[test]
+fn a_daemon_set_is_named_with_or_without_its_namespace() {
+    let here = consul("https=true");
+    let there = here.replace("namespace: discovery", "namespace: other");
+    let both = format!("{here}{there}");
+    let one = strip(&both, &["--daemonset=other/consul-client"]);
+    assert_eq!(one.ok(), format!("{here}{}", stripped(&there)));
+
+    // Helm replaces a list whole, so the rules of both are one list.
+    let two = strip(&both, &["--daemonset=consul-client"]);
+    assert_eq!(two.stderr.matches("rules:\n").count(), 1);
+    assert_says(&two.stderr, &["name: consul\n", "name: consul-2\n"]);
+    assert_eq!(two.ok(), stripped(&both));
+
+    let refused = strip(&both, &["--daemonset=third/consul-client"]);
+    assert_eq!(refused.stdout, "");
+    assert_says(&refused.error(), &["discovery/consul-client"]);
+
+    let left_to_helm = here.replace("  namespace: discovery\n", "");
+    let taken = strip(&left_to_helm, &["--daemonset=third/consul-client"]);
+    assert_says(&taken.stderr, &["namespace: third"]);
+    assert_eq!(taken.ok(), stripped(&left_to_helm));
+}
+
+#[test]
+fn the_rules_that_it_prints_spare_a_deployment_of_the_chart() {
+    let manifests = "kind: DaemonSet
+metadata: {name: agent}
+spec:
+  selector: {matchLabels: {app: otel}}
+  template:
+    metadata: {labels: {app: otel, chart: otel-1.2.3}}
+    spec: {containers: [{ports: [{containerPort: 1, hostPort: 1}]}]}
+---
+kind: Deployment
+spec: {template: {metadata: {labels: {app: otel}}}}
+";
+    let taken = strip(manifests, &["--daemonset=agent"]);
+    assert_says(
+        &taken.stderr,
+        &[r#"selector: "!pod-template-hash,app=otel""#],
+    );
+    taken.ok();
 }
 
 #[test]
@@ -101,7 +156,7 @@ fn exposed_gossip_stops_it_until_confirmed() {
     let message = refused.error();
     assert_says(
         &message,
-        &["ports: [8500, 8502]\n  - name: consul-gossip\n"],
+        &["ports: [8500, 8501, 8502]\n  - name: consul-gossip\n"],
     );
     assert_says(&message, &["ports: [8301, 8301/udp]\n    allowFrom: ["]);
     assert_says(&message, &[CONFIRMED[0]]);
@@ -115,7 +170,7 @@ fn a_mesh_stops_it_only_before_chart_1_0() {
         let manifests = consul(&format!("like={like},mesh=true,http=false,https=true"));
         assert_says(
             &strip(&manifests, &[]).error(),
-            &["ports: [8501, 8502]\n    allowFrom: ["],
+            &["ports: [8500, 8501, 8502]\n    allowFrom: ["],
         );
         assert_eq!(strip(&manifests, CONFIRMED).ok(), stripped(&manifests));
     }
@@ -154,7 +209,12 @@ fn manifests_that_it_cannot_strip_are_refused_with_the_cause() {
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
         .collect();
-    let cases: [(Vec<u8>, &str); 8] = [
+    let cases: [(Vec<u8>, &str); 10] = [
+        (clients(" [{hostPort: 1}]").into(), "no containerPort"),
+        (
+            format!("{}\n---\n", clients(" []")).repeat(257).into(),
+            "the limit is 256",
+        ),
         (consul("clients=false").into(), "client.enabled=true"),
         (Vec::new(), "no Consul client DaemonSet"),
         (

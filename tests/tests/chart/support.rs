@@ -68,10 +68,30 @@ pub fn consul(settings: &str) -> String {
 }
 
 /// The stand-in's manifests without the lines that it marks to go.
-pub fn stripped(manifests: &str) -> String {
+pub fn without_host_ports(manifests: &str) -> String {
     assert!(manifests.contains("# goes"));
     let lines = manifests.split_inclusive('\n');
     lines.filter(|line| !line.contains("# goes")).collect()
+}
+
+/// The same, with what those lines say they were as each pod template's first annotation.
+pub fn stripped(manifests: &str) -> String {
+    const FIRST: &str = "        note: ";
+    let newline = if manifests.contains('\r') {
+        "\r\n"
+    } else {
+        "\n"
+    };
+    let recorded = manifests.split_inclusive("# Source:").map(|document| {
+        let marks = document
+            .lines()
+            .filter_map(|line| line.split_once("# goes: "));
+        let mut ports: Vec<_> = marks.map(|(_, port)| port).collect();
+        ports.sort_unstable();
+        let record = format!("consul-redirect/host-ports: {:?}", ports.join(","));
+        document.replace(FIRST, &format!("        {record}{newline}{FIRST}"))
+    });
+    without_host_ports(&recorded.collect::<String>())
 }
 
 pub fn strip(manifests: impl AsRef<[u8]>, flags: &[&str]) -> Finished {

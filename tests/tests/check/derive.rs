@@ -88,7 +88,7 @@ fn gossip_gets_a_rule_of_its_own_and_needs_its_callers_ranges() {
     assert_says(
         &rules,
         &[
-            "ports: [8501]\n  - name: consul-gossip",
+            "ports: [8500, 8501, 8502]\n  - name: consul-gossip",
             "ports: [8301]\n    allowFrom: [10.0.0.0/8]",
         ],
     );

@@ -2,6 +2,7 @@
 
 mod access;
 mod derive;
+mod derive_agents;
 mod rules;
 mod site;
 mod status;

@@ -1,4 +1,4 @@
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use ipnet::IpNet;
 
@@ -51,7 +51,7 @@ fn each_host_ip_gets_a_rule_with_a_valid_name() {
     let mut agents = template("a", "x", &[1, 2, 3]);
     agents.workload.name = format!("{}-{}", "a".repeat(49), "b".repeat(100));
     agents.pod.ports[2].host_ip = Some([127, 0, 0, 1].into());
-    let derived = derive::rules(&agents.daemon_set(1)).unwrap();
+    let derived = derive::rules(&agents.daemon_set(1), &mut BTreeSet::new()).unwrap();
 
     let (stem, agents) = (
         "a".repeat(49),

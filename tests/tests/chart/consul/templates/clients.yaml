@@ -40,21 +40,21 @@ spec:
           ports:
             {{- if .Values.http }}
             - containerPort: 8500
-              hostPort: 8500 # goes
+              hostPort: 8500 # goes: 8500/TCP
               name: http
             {{- end }}
             {{- if .Values.https }}
             - containerPort: 8501
-              hostPort: 8501 # goes
+              hostPort: 8501 # goes: 8501/TCP
               name: https
             {{- end }}
             - containerPort: 8502
-              hostPort: 8502 # goes
+              hostPort: 8502 # goes: 8502/TCP
               name: grpc
             {{- range list "TCP" "UDP" }}
             - containerPort: 8301
               {{- if $.Values.gossip }}
-              hostPort: 8301 # goes
+              hostPort: 8301 # goes: 8301/{{ . }}
               {{- end }}
               protocol: {{ quote . }}
               name: serflan-{{ lower . }}
