@@ -36,8 +36,8 @@ impl Finding {
             | NotNodeAddress | TooManyFrontends | UnknownFrontends | CgroupNotHooked
             | ConntrackFull | Unanswered | CallersUnseen | Other(_) => Severity::Warning,
             NoPodMatches | NoUsablePod | NoIpOfFamily | NoSuchPort | NoService | NoSelector
-            | InterfaceGone | StandingAside | Unsupported | CallFailed | ViewStale
-            | WatchFailed | ConfigInvalid | TaintNotLifted => Severity::Failure,
+            | InterfaceGone | StandingAside | SocketBalancer | Unsupported | CallFailed
+            | ViewStale | WatchFailed | ConfigInvalid | TaintNotLifted => Severity::Failure,
             SetUp | LoaderStopped | NoView | PlanUnreadable | NotAttached | NotPinned
             | NotInKernel | ApplyFailed | InterfaceNotHooked | Shadowed => Severity::Unready,
         }

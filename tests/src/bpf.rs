@@ -36,6 +36,7 @@ pub struct Kind(u32, u32);
 impl Kind {
     pub const CLASSIFIER: Self = Self(3, 0);
     pub const CONNECT4: Self = Self(18, 10);
+    pub const SENDMSG4: Self = Self(18, 14);
 }
 
 /// A tcx hook, by its attach type.

@@ -204,7 +204,10 @@ impl Loader {
     /// Returns whether anything has changed.
     fn refresh_node(&mut self) -> bool {
         let refreshed = self.sandboxes.refresh();
-        let has_changed = !matches!(refreshed, Ok(false)) || self.faults.node.is_some();
+        // If the root cgroup cannot be asked, the last answer stays, and its hooks report the fault.
+        let balancer = self.datapath.has_socket_balancer();
+        let is_news = balancer.is_ok_and(|is_there| self.sandboxes.note_socket_balancer(is_there));
+        let has_changed = is_news || !matches!(refreshed, Ok(false)) || self.faults.node.is_some();
         self.faults.node = self.fault_of(refreshed);
         has_changed
     }

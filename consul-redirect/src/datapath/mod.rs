@@ -313,6 +313,12 @@ impl Datapath {
         packet.chain(self.socket.faults()).chain(own).collect()
     }
 
+    /// Whether another's program translates datagrams in their sockets, as Cilium's and Calico's
+    /// balancers do.
+    pub(crate) fn has_socket_balancer(&self) -> Result<bool> {
+        hooks::cgroup::has_socket_balancer(self.socket.root())
+    }
+
     pub(crate) fn cgroup(&self) -> CgroupRef {
         self.socket.root().reference()
     }

@@ -1,6 +1,12 @@
 //! Checks each frontend, with a call over each path that serves it.
 
-use std::{cell::LazyCell, io, net::SocketAddr, path::Path, time::Duration};
+use std::{
+    cell::LazyCell,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    path::Path,
+    time::Duration,
+};
 
 use anyhow::{Result, ensure};
 use consul_redirect_ebpf::Outcome;
@@ -113,6 +119,9 @@ impl<F: FnOnce() -> Result<Prober, Reason>> Caller<'_, F> {
         if entry.needs_packet_path() {
             results.push(self.call_by_packet(entry, backend).await);
         }
+        if entry.is_balanced && entry.paths() == Some(Paths::Packet) {
+            results.push(Ok(self.send_by_socket(entry).await));
+        }
         results
             .into_iter()
             .map(|result| result.unwrap_or_else(Verdict::from))
@@ -212,6 +221,22 @@ impl<F: FnOnce() -> Result<Prober, Reason>> Caller<'_, F> {
         Ok(self.judge(call, backend, CALL, "reached"))
     }
 
+    /// Sends a datagram as a process would. Unlike the prober's packet, it meets the cluster's balancer.
+    async fn send_by_socket(&self, entry: &Entry) -> Verdict {
+        const CALL: &str = "a datagram from a socket of the node";
+
+        let before = self.count(entry);
+        if let Err(error) = send(entry.frontend.address) {
+            Verdict::Warn(format!("{CALL} cannot be sent: {error}"))
+        } else if comes_true(|| self.count(entry) > before).await {
+            Verdict::Pass(format!("{CALL} came to the packet path"))
+        } else {
+            Verdict::Warn(format!(
+                "{CALL} was taken by kube-proxy or a socket balancer, which keeps it on this node only at a cluster IP with `internalTrafficPolicy: Local`"
+            ))
+        }
+    }
+
     fn judge(&self, result: io::Result<()>, backend: &Backend, call: &str, how: &str) -> Verdict {
         match result {
             Ok(()) => Verdict::Pass(format!("{call} {how} {backend}")),
@@ -248,4 +273,13 @@ async fn dial(address: SocketAddr) -> io::Result<()> {
     timeout(PATIENCE, TcpStream::connect(address))
         .await?
         .map(drop)
+}
+
+/// Sends an empty datagram.
+fn send(address: SocketAddr) -> io::Result<()> {
+    let any: IpAddr = match address {
+        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    UdpSocket::bind((any, 0))?.send_to(&[], address).map(drop)
 }

@@ -40,6 +40,9 @@ pub(crate) struct Entry {
     /// IP or node port may not: kube-proxy could pick another node's agent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub yields: bool,
+    /// Whether it is a Service's cluster IP or node port, which the cluster's balancer serves too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_balanced: bool,
     /// Whether the agent, or the last one if there is none now, declares the port.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_declared: bool,
@@ -111,6 +114,8 @@ impl Entry {
         self.is_claimed()
             .then_some(match (self.frontend.protocol, self.datapath) {
                 (Protocol::Udp, _) => Paths::Packet,
+                // A socket balancer would take the calls that the socket path let go.
+                (Protocol::Tcp, PodPath::Packet) if self.is_balanced => Paths::Both,
                 (Protocol::Tcp, PodPath::Packet) => Paths::PacketForPods,
                 (Protocol::Tcp, PodPath::Socket) if self.allow_from.is_empty() => Paths::Socket,
                 (Protocol::Tcp, PodPath::Socket) => Paths::Both,
@@ -127,7 +132,7 @@ impl Entry {
 pub(crate) enum Paths {
     /// The socket path serves the node and its pods.
     Socket,
-    /// As well, the packet path serves callers from outside.
+    /// As well, the packet path serves callers from outside, and pods that the socket path misses.
     Both,
     /// The socket path serves the node, and the packet path all others.
     PacketForPods,

@@ -63,6 +63,7 @@ codes! {
     RuleConflict = "rule_conflict",
     TwoWorkloads = "two_workloads",
     NodePortBalanced = "node_port_balanced",
+    SocketBalancer = "socket_balancer",
     PortNotInService = "port_not_in_service",
     HostPortShadowed = "host_port_shadowed",
     NoNodeAddress = "no_node_address",

@@ -19,6 +19,9 @@ pub(crate) struct Local {
     pub sandboxes: Vec<Sandbox>,
     /// The UID of each sandbox's owner, and the index of its veth.
     pub owners: BTreeSet<(String, u32)>,
+    /// Whether a balancer such as Cilium's translates the Services' UDP in the caller's socket,
+    /// before there is a packet for the packet path to see.
+    pub has_socket_balancer: bool,
 }
 
 /// Another network namespace, as seen through a veth of the node.

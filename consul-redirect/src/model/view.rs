@@ -115,6 +115,8 @@ pub(crate) struct Service {
     pub ports: Vec<ServicePort>,
     /// Whether `externalTrafficPolicy` is `Local`.
     pub keeps_traffic_local: bool,
+    /// Whether `internalTrafficPolicy` is `Local`.
+    pub keeps_internal_traffic_local: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -50,6 +50,11 @@ impl Sandboxes {
         &self.local
     }
 
+    /// Adds a fact that only the datapath can find. Returns whether it is news.
+    pub(crate) fn note_socket_balancer(&mut self, is_there: bool) -> bool {
+        mem::replace(&mut self.local.has_socket_balancer, is_there) != is_there
+    }
+
     /// The addresses in the runtime's records of the pods behind some interfaces, and of those behind
     /// none, as with ipvlan. A gVisor pod's address is known from nothing else.
     pub(crate) fn recorded_ips(

@@ -6,6 +6,7 @@ use crate::model::{
     plan::Frontend,
     reason::{Code, Reason},
     rules::{Addresses, Protocol, Rule, Selector, ServiceName, Source, TargetPort},
+    sandbox::Local,
     view::{Service, View},
 };
 
@@ -76,6 +77,7 @@ pub(super) fn of(
     rule: &Rule,
     node: &[IpAddr],
     view: &View,
+    local: &Local,
     warnings: &mut Vec<Reason>,
 ) -> (Vec<Claim>, Result<Selector, Reason>) {
     // A floating address is on one node at a time.
@@ -97,6 +99,9 @@ pub(super) fn of(
             Ok((service, selector)) => {
                 claim_service(rule, service, node, &mut claims);
                 warnings.extend(check_service(rule, name, service));
+                if local.has_socket_balancer {
+                    warnings.extend(check_socket_balancer(rule, name, service));
+                }
                 return (claims.0.into_values().collect(), Ok(selector));
             }
             // The listed ports stay claimed, so that no call falls through to a host listener.
@@ -207,4 +212,35 @@ fn check_service(rule: &Rule, name: &ServiceName, service: &Service) -> Vec<Reas
         ));
     }
     notes
+}
+
+/// Names the UDP frontends that a socket balancer may send to another node. The socket path comes
+/// before such a balancer, but takes only TCP.
+fn check_socket_balancer(rule: &Rule, name: &ServiceName, service: &Service) -> Option<Reason> {
+    let udp = || {
+        service
+            .ports
+            .iter()
+            .filter(|port| port.protocol == Protocol::Udp)
+    };
+    let (place, fix) = if udp().any(|port| port.node_port.is_some()) {
+        let fix = format!(
+            "give the Service `type: ClusterIP` and `internalTrafficPolicy: Local`, and have callers of a node port dial the Service's own port, listed in rule {}, at the node",
+            rule.name
+        );
+        ("node ports", fix)
+    } else if udp().next().is_some()
+        && !service.cluster_ips.is_empty()
+        && !service.keeps_internal_traffic_local
+    {
+        let fix = "give the Service `internalTrafficPolicy: Local`".to_owned();
+        ("cluster IP", fix)
+    } else {
+        return None;
+    };
+    let message = format!(
+        "a socket balancer such as Cilium's sends UDP for the {place} of service {name} to any node's agent, before rule {} sees it",
+        rule.name
+    );
+    Some(Reason::new(Code::SocketBalancer, message, fix))
 }

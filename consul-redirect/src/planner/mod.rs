@@ -39,7 +39,7 @@ pub(crate) fn plan(rules: &[Rule], view: &View, facts: Facts<'_>) -> Plan {
     let rules: Vec<_> = (rules.into_iter())
         .map(|rule| {
             let ips = addresses::chosen(&rule.addresses, &node, facts.local);
-            let (claims, selector) = frontends::of(rule, &ips, view, &mut warnings);
+            let (claims, selector) = frontends::of(rule, &ips, view, facts.local, &mut warnings);
             let agents = Agents::find(rule.source.namespace(), selector, view, &mut placements);
             warnings.extend(agents.crowd(&rule.name));
             (rule, agents, claims)
@@ -149,6 +149,7 @@ fn entry(
         allow_from: rule.allow_from.iter().filter(can_call).copied().collect(),
         observe: rule.observe,
         yields: !claim.is_balanced,
+        is_balanced: claim.is_balanced,
         is_declared,
     }
 }

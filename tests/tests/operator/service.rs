@@ -8,29 +8,31 @@ use crate::{wait_for_frontend, wait_for_release, warnings};
 
 const SERVICES: &str = "/api/v1/namespaces/consul/services";
 
-struct Service {
+pub struct Service {
     name: String,
 }
 
 impl Service {
-    fn named() -> Self {
+    pub fn named() -> Self {
         Self {
             name: scratch::unique("consul-client"),
         }
     }
 
-    fn path(&self) -> String {
+    pub fn path(&self) -> String {
         format!("{SERVICES}/{}", self.name)
     }
 
-    fn follow(&self, node: Node, flags: &[&str]) -> Node {
-        node.redirecting_with(
-            &[&[format!("--service=consul/{}", self.name).as_str()], flags].concat(),
-        )
+    pub fn flag(&self) -> String {
+        format!("--service=consul/{}", self.name)
+    }
+
+    pub fn follow(&self, node: Node, flags: &[&str]) -> Node {
+        node.redirecting_with(&[&[self.flag().as_str()], flags].concat())
     }
 
     /// Returns the spec as the API server completed it.
-    fn create(&self, lab: &Lab, mut spec: Value) -> Value {
+    pub fn create(&self, lab: &Lab, mut spec: Value) -> Value {
         if spec.get("selector").is_none() {
             spec["selector"] = json!({"component": "client"});
         }
@@ -42,7 +44,7 @@ impl Service {
     }
 }
 
-fn cluster_ip(spec: &Value) -> IpAddr {
+pub fn cluster_ip(spec: &Value) -> IpAddr {
     spec["clusterIP"].as_str().unwrap().parse().unwrap()
 }
 

@@ -103,6 +103,7 @@ sparse! {
         cluster_ips: Vec<String>,
         ports: Vec<ServicePort>,
         external_traffic_policy: String,
+        internal_traffic_policy: String,
     }
     struct ServicePort {
         port: u16,
@@ -281,6 +282,7 @@ impl From<Service> for objects::Service {
             cluster_ips: addresses(spec.cluster_ips.iter().chain([&spec.cluster_ip])),
             ports: ports.collect(),
             keeps_traffic_local: spec.external_traffic_policy == "Local",
+            keeps_internal_traffic_local: spec.internal_traffic_policy == "Local",
         }
     }
 }

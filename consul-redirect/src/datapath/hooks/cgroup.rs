@@ -229,6 +229,15 @@ pub(crate) fn programs_under(root: &Cgroup) -> Result<BTreeSet<u32>> {
     Ok(hooks.flat_map(sys::programs_on_cgroup).flatten().collect())
 }
 
+/// Whether a program on the root may rewrite where datagrams are sent. None of ours does.
+pub(crate) fn has_socket_balancer(root: &Cgroup) -> Result<bool> {
+    let on_hook = |attach_type| {
+        sys::programs_on_cgroup((root.as_fd(), attach_type)).context("BPF_PROG_QUERY failed")
+    };
+    Ok(!on_hook(AttachType::BPF_CGROUP_UDP4_SENDMSG)?.is_empty()
+        || !on_hook(AttachType::BPF_CGROUP_UDP6_SENDMSG)?.is_empty())
+}
+
 /// Detaches a program from whichever hook of the root it is plainly attached to, if any.
 pub(crate) fn detach_from_root(root: &Cgroup, program: BorrowedFd<'_>) {
     for (_, attach_type) in HOOKS {

@@ -41,7 +41,7 @@ fn with_service(ports: &[(u16, Option<u16>)]) -> View {
         selector: labels("client"),
         cluster_ips: vec![ip("10.96.0.5")],
         ports: ports.iter().map(port).collect(),
-        keeps_traffic_local: false,
+        ..Service::default()
     };
     let mut view = view(&[NODE_V4], [("consul", agent("a", "10.1.0.2"))]);
     view.services

@@ -37,6 +37,7 @@ static NO_SANDBOXES: Local = Local {
     routes: BTreeSet::new(),
     sandboxes: Vec::new(),
     owners: BTreeSet::new(),
+    has_socket_balancer: false,
 };
 
 fn facts() -> Facts<'static> {

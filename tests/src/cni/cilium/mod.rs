@@ -1,8 +1,9 @@
 //! A stand-in for Cilium: its devices, its routes, and programs that forward and police as its do.
 //!
 //! Pods' veths are named `lxc*`, and have no address. The gateway is on `cilium_host`, one end of a
-//! veth pair within the node. There are no Services, no proxy and no overlay.
+//! veth pair within the node. There is no proxy and no overlay, and no Service but in [`balancer`].
 
+mod balancer;
 mod programs;
 
 use std::net::IpAddr;
