@@ -37,7 +37,9 @@ impl Finding {
             | ConntrackFull | Unanswered | CallersUnseen | Other(_) => Severity::Warning,
             NoPodMatches | NoUsablePod | NoIpOfFamily | NoSuchPort | NoService | NoSelector
             | InterfaceGone | StandingAside | SocketBalancer | Unsupported | CallFailed
-            | ViewStale | WatchFailed | ConfigInvalid | TaintNotLifted => Severity::Failure,
+            | ViewStale | WatchFailed | ConfigInvalid | TaintNotLifted | StrippedPort => {
+                Severity::Failure
+            }
             SetUp | LoaderStopped | NoView | PlanUnreadable | NotAttached | NotPinned
             | NotInKernel | ApplyFailed | InterfaceNotHooked | Shadowed => Severity::Unready,
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use ipnet::IpNet;
 
+use super::values;
 use crate::model::{
     callers::Need,
     census::{Census, Workload},
@@ -36,6 +37,15 @@ impl Rule {
     pub(super) fn serves_node_addresses(&self) -> bool {
         (self.addresses.iter()).any(|it| matches!(it, Addresses::Node | Addresses::All))
     }
+}
+
+/// For each of `needs`, the rule's key with the whole value that meets it, to paste over the old.
+pub(crate) fn advice(rule: &Rule, needs: &[Need]) -> Vec<String> {
+    let changes: Vec<_> = needs.iter().cloned().map(Amendment::Need).collect();
+    let yaml = values::to_yaml([values::fields(&amended(rule.clone(), changes.iter()))]);
+    let is_needed = |line: &&str| needs.iter().any(|need| line.starts_with(need.key()));
+    let lines = yaml.lines().map(str::trim).filter(is_needed);
+    lines.map(str::to_owned).collect()
 }
 
 /// All of the rules, as Helm replaces a list whole. `None` if nothing changes.

@@ -1,7 +1,7 @@
 //! Judges what a node has seen of the calls to its agents' hostPorts.
 
 use super::{
-    amend::Amendment,
+    amend::{self, Amendment},
     problem::{Cause, Level, Problem},
     strip::Tolerance,
     verdict::{Summary, Window},
@@ -14,32 +14,24 @@ use crate::model::{
 
 /// Also adds the node's window to `summary`.
 pub(super) fn examine(
-    report: &Report,
+    (report, age_seconds): (&Report, u64),
     rules: &[Rule],
     tolerance: Tolerance,
     summary: &mut Summary,
 ) -> Vec<Problem> {
+    let unproven = |message| Problem::failure(Cause::Unproven, message, "wait for its next report");
     let Some(seen) = &report.host_port_callers else {
         let message = "the loader is not watching for calls that only hostPort serves yet";
-        return vec![Problem::failure(
-            Cause::Unproven,
-            message,
-            "wait for its next report",
-        )];
+        return vec![unproven(message.to_owned())];
     };
     Window::add(&mut summary.window, seen);
 
-    let mut problems = Vec::from_iter(seen.callers.iter().map(|caller| {
-        let mut problem = of_caller(caller);
-        if caller.idle_seconds > tolerance.recent_seconds {
-            problem.level = Level::Warning;
-            return problem;
-        }
-        match rules.iter().find(|rule| rule.name == caller.rule) {
-            Some(rule) => problem.amend(rule, caller.needs.iter().cloned().map(Amendment::Need)),
-            None => problem,
-        }
-    }));
+    let mut problems: Vec<_> = named(report, rules, tolerance).collect();
+    if age_seconds > tolerance.oldest_report_seconds {
+        problems.push(unproven(format!(
+            "the report is {age_seconds} s old, so the loader may have seen a caller that it could not tell of"
+        )).about("age"));
+    }
     if seen.window_seconds < tolerance.min_window_seconds {
         let message = format!(
             "the loader has reported on less than {} s of calls, so a caller may be yet to show",
@@ -76,18 +68,37 @@ pub(super) fn examine(
     problems
 }
 
-pub(super) fn of_caller(caller: &Caller) -> Problem {
-    let keys = Vec::from_iter(caller.needs.iter().map(Need::key));
-    let values = Vec::from_iter(caller.needs.iter().map(|need| format!("`{need}`")));
+/// The callers that only hostPort serves.
+pub(super) fn named(
+    report: &Report,
+    rules: &[Rule],
+    tolerance: Tolerance,
+) -> impl Iterator<Item = Problem> {
+    let callers = (report.host_port_callers.iter()).flat_map(|seen| &seen.callers);
+    callers.map(move |caller| {
+        let rule = rules.iter().find(|rule| rule.name == caller.rule);
+        let is_past = (tolerance.recent_seconds).is_some_and(|recent| caller.idle_seconds > recent);
+        let problem = of_caller(caller, rule).warning_if(is_past);
+        match rule.filter(|_| !is_past) {
+            Some(rule) => problem.amend(rule, caller.needs.iter().cloned().map(Amendment::Need)),
+            None => problem,
+        }
+    })
+}
+
+fn of_caller(caller: &Caller, rule: Option<&Rule>) -> Problem {
+    let keys: Vec<_> = caller.needs.iter().map(Need::key).collect();
     let message = format!(
         "only hostPort serves {}, which dials {} (calls: {}, the last {} s before the report)",
         caller.source, caller.dialled, caller.calls, caller.idle_seconds
     );
+    let values = rule.map_or(Vec::new(), |rule| amend::advice(rule, &caller.needs));
     let fix = if values.is_empty() {
         "no value of a rule would serve it; change the caller, or keep the hostPort".to_owned()
     } else {
-        format!("add {} to rule {}", values.join(" and "), caller.rule)
+        format!("set `{}` in rule {}", values.join("` and `"), caller.rule)
     };
+    let fix = format!("{fix}. If it is gone for good, --recent SECONDS passes over it");
     Problem::failure(Cause::HostPortCaller, message, fix)
         .about(format_args!("{} {keys:?}", caller.rule))
 }

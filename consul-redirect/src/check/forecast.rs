@@ -12,8 +12,8 @@ use k8s_openapi::jiff::Timestamp;
 use super::verdict::Summary;
 use crate::{
     model::{
-        census::{Census, Host, Resident},
-        plan::{Entry, Frontend, Plan},
+        census::{Census, DaemonSet, Host, Resident, Workload},
+        plan::{Backend, Entry, Frontend, Plan},
         rules::{Addresses, Rule, RuleName, Selector},
         sandbox::Local,
         view::{ApiServer, ContainerPort, View},
@@ -57,7 +57,15 @@ impl<'a> Forecast<'a> {
 
     /// Each plan is made when it is asked for, so that only one is in memory.
     pub(super) fn sites(&self) -> impl Iterator<Item = Site<'a>> {
-        self.census.hosts.iter().map(|(name, host)| Site {
+        self.sites_where(|_| true)
+    }
+
+    pub(super) fn sites_where(
+        &self,
+        matters: impl Fn(&Host) -> bool,
+    ) -> impl Iterator<Item = Site<'a>> {
+        let hosts = (self.census.hosts.iter()).filter(move |(_, host)| matters(host));
+        hosts.map(|(name, host)| Site {
             name,
             host,
             plan: self.plan(host),
@@ -89,6 +97,8 @@ impl<'a> Forecast<'a> {
             .filter_map(|range| range.hosts().next());
         let local = Local {
             addresses: assumed.chain(sure.iter().copied()).collect(),
+            // Only the node knows whether Cilium's is on.
+            has_socket_balancer: self.census.has_cilium,
             ..Local::default()
         };
         let facts = Facts {
@@ -123,10 +133,35 @@ impl<'a> Forecast<'a> {
         host.pods.iter().any(|it| self.rule_for(it).is_some())
     }
 
-    /// The rules that select no pod on any node.
+    /// The DaemonSets whose pods a rule selects, whether or not they have any.
+    pub(super) fn daemon_sets(&self) -> impl Iterator<Item = &'a DaemonSet> {
+        (self.census.daemon_sets.iter()).filter(|set| self.rule_for(&set.template).is_some())
+    }
+
+    /// Every pod, and every DaemonSet's template.
+    fn residents(&self) -> impl Iterator<Item = &'a Resident> + use<'a> {
+        let templates = self.census.daemon_sets.iter().map(|set| &set.template);
+        templates.chain(self.census.hosts.values().flat_map(|host| &host.pods))
+    }
+
+    /// The rules that select no pod on any node, and no DaemonSet.
     pub(super) fn idle_rules(&self) -> impl Iterator<Item = &'a Rule> {
-        let pods = || self.census.hosts.values().flat_map(|host| &host.pods);
-        (self.rules.iter()).filter(move |rule| !pods().any(|it| self.selects(rule, it)))
+        (self.rules.iter()).filter(move |rule| !self.residents().any(|it| self.selects(rule, it)))
+    }
+
+    /// Each node where a DaemonSet of agents should have a pod and has none, with that DaemonSet.
+    pub(super) fn vacancies(&self) -> impl Iterator<Item = (&'a str, &'a Workload)> {
+        let hosts = &self.census.hosts;
+        let is_short = |set: &&DaemonSet| {
+            let occupied = (hosts.values()).filter(|host| host.has_pod_of(&set.template.workload));
+            occupied.count() < set.desired
+        };
+        self.daemon_sets().filter(is_short).flat_map(|set| {
+            let workload = &set.template.workload;
+            (hosts.iter())
+                .filter(|(_, host)| host.is_meant_for(set) && !host.has_pod_of(workload))
+                .map(move |(name, _)| (name.as_str(), workload))
+        })
     }
 
     pub(super) fn describe_agents(&self, rule: &Rule) -> String {
@@ -139,11 +174,12 @@ impl<'a> Forecast<'a> {
 
     pub(super) fn summary(&self) -> Summary {
         let hosts = &self.census.hosts;
-        let pods = hosts.values().flat_map(|host| &host.pods);
-        let agents = pods.filter(|it| self.rule_for(it).is_some());
-        let others = (self.census.daemon_sets.iter().map(|it| &it.template))
-            .filter(|it| !it.pod.host_network && host_ports(it).next().is_some())
-            .filter(|it| self.rule_for(it).is_none());
+        let agents = self.residents().filter(|it| self.rule_for(it).is_some());
+        let others = (self.census.daemon_sets.iter())
+            .filter(|set| self.rule_for(&set.template).is_none())
+            .chain(&self.census.out_of_reach)
+            .map(|set| &set.template)
+            .filter(|it| !it.pod.host_network && host_ports(it).next().is_some());
         Summary {
             others: others.map(|it| it.workload.to_string()).collect(),
             nodes: hosts.len(),
@@ -163,6 +199,15 @@ impl Site<'_> {
         Some(Frontend {
             address: (ip, port.host_port?).into(),
             protocol: port.protocol,
+        })
+    }
+
+    /// Each frontend that leads to a pod, with that pod.
+    pub(super) fn redirects(&self) -> impl Iterator<Item = (&Entry, &Backend, &Resident)> {
+        self.plan.entries.iter().filter_map(|entry| {
+            let backend = entry.backend()?;
+            let agent = (self.host.pods.iter()).find(|own| own.pod.uid == backend.uid)?;
+            Some((entry, backend, agent))
         })
     }
 
@@ -192,6 +237,11 @@ pub(super) fn host_port_at(resident: &Resident, frontend: Frontend) -> Option<&C
         (port.host_port, port.protocol) == (Some(address.port()), protocol)
             && port.host_ip.is_none_or(|ip| ip == address.ip())
     })
+}
+
+/// Whether a frontend may have callers. A rule for Consul has three ports, and most agents declare two.
+pub(super) fn is_dialled(entry: &Entry, agent: &Resident) -> bool {
+    entry.is_declared || agent.pod.ports.is_empty()
 }
 
 /// A frontend's port, which is the same on every node.

@@ -4,9 +4,11 @@
 //! |---|---|
 //! | Which rules replace a DaemonSet's hostPorts? | [`derive::rules`] |
 //! | Would these rules serve? | [`rules()`], which runs the planner for every node |
+//! | May Helm install, upgrade, roll back or uninstall? | [`preflight()`] |
 //! | May the hostPorts go now? | [`strip()`], which adds what each node reports |
-//! | What does every node do? | [`status()`] |
+//! | Is every node working now? | [`status()`] |
 
+mod admission;
 mod amend;
 mod callers;
 pub(crate) mod derive;
@@ -14,11 +16,14 @@ mod forecast;
 mod host_ports;
 mod plans;
 mod policy;
+mod preflight;
 mod problem;
 mod reports;
 mod rules;
+mod sidecars;
 mod status;
 mod strip;
+mod stripped;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -26,6 +31,8 @@ mod upgrade;
 pub(crate) mod values;
 mod verdict;
 
+pub(crate) use amend::advice;
+pub(crate) use preflight::preflight;
 pub(crate) use rules::rules;
 pub(crate) use status::status;
 pub(crate) use strip::{Tolerance, strip};

@@ -2,7 +2,7 @@
 
 use super::{
     forecast::{Forecast, host_ports},
-    problem::{Cause, Problem},
+    problem::{Cause, Level, Problem},
 };
 use crate::model::{
     census::Host,
@@ -12,15 +12,19 @@ use crate::model::{
 
 pub(super) fn examine(forecast: &Forecast<'_>) -> Vec<Problem> {
     let mut problems = Vec::new();
-    for site in (forecast.sites()).filter(|site| forecast.has_agent(site.host)) {
+    for site in forecast.sites_where(|host| forecast.has_agent(host)) {
         let refusals = (site.plan.entries.iter()).filter_map(|it| match &it.decision {
             Decision::Refuse(reason) if reason.code != Code::NoPodMatches => Some(reason),
             _ => None,
         });
         let notes = (refusals.chain(&site.plan.warnings)).filter_map(|it| match it.code {
-            // Only the node knows the one, and `host_ports` says more of the other.
-            Code::NotNodeAddress | Code::HostPortShadowed => None,
+            // Only the node knows the first. `host_ports` and `stripped` say more of the others.
+            Code::NotNodeAddress | Code::HostPortShadowed | Code::StrippedPort => None,
             Code::TwoWorkloads => Some(crowd(forecast, it, site.host)),
+            Code::SocketBalancer => Some(Problem {
+                level: Level::Failure,
+                ..Problem::quoting(it).about(&it.message)
+            }),
             _ => Some(Problem::quoting(it)),
         });
         problems.extend(notes.map(|it| it.on(site.name)));

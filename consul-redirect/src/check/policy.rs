@@ -1,7 +1,7 @@
-//! Finds NetworkPolicies that let pods dial the node but not the agent.
+//! Finds network policies that let pods dial the node but not the agent.
 //!
-//! The socket path translates before the first packet, so every policy sees the agent's address.
-//! Some, such as EKS's, see a call to a hostPort before its DNAT, with the node's.
+//! Both paths translate before any policy looks, so it sees the agent's address. Some engines, such
+//! as Cilium's and EKS's, see a call to a hostPort before its DNAT, with the node's.
 
 use std::{
     collections::BTreeMap,
@@ -11,79 +11,82 @@ use std::{
 use kube::core::{Expression, SelectorExt as _};
 
 use super::{
-    forecast::{Forecast, port_of},
+    forecast::{Forecast, host_port_at, is_dialled, port_of},
     problem::{Cause, Problem},
 };
 use crate::model::{
-    census::{Allowance, EgressPolicy, Peer, PortRange, Resident},
-    plan::Paths,
+    census::Resident,
+    egress::{Allowance, EgressPolicy, NAMESPACE_NAME, Peer, PortRange},
+    plan::Frontend,
     rules::{Labels, Protocol, TargetPort},
 };
 
-/// The one label of a namespace that is known without reading it.
-const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
-
 pub(super) fn examine(forecast: &Forecast<'_>) -> Vec<Problem> {
     let policies = &forecast.census.policies;
-    let mut suspects = Vec::from_iter(policies.iter().filter(|it| blocks(it).next().is_some()));
-    let mut by_namespace = BTreeMap::<_, Vec<_>>::new();
+    let mut suspects: Vec<_> = (policies.iter())
+        .filter(|policy| ways_to_nodes(policy).next().is_some())
+        .collect();
+    let mut by_namespace = BTreeMap::<_, Vec<_>>::from([(&None, Vec::new())]);
     for policy in policies {
-        by_namespace
-            .entry(&policy.namespace)
-            .or_default()
-            .push(policy);
+        (by_namespace.entry(&policy.namespace).or_default()).push(policy);
     }
     let mut problems = Vec::new();
     for site in forecast.sites() {
         if suspects.is_empty() {
             break;
         }
-        for entry in &site.plan.entries {
-            let (Some(backend), Some(Paths::Socket | Paths::Both)) =
-                (entry.backend(), entry.paths())
-            else {
-                continue;
-            };
-            let Some(agent) = site.host.pods.iter().find(|it| it.pod.uid == backend.uid) else {
-                continue;
+        for (entry, backend, agent) in site.redirects() {
+            let Frontend { address, protocol } = entry.frontend;
+            let reaches_node = |policy: &EgressPolicy| {
+                ways_to_nodes(policy).any(|(allowance, peer)| {
+                    (matches!(peer, Peer::Host) || has_ip(peer, address.ip()))
+                        && has_port(allowance, protocol, address.port(), None)
+                })
             };
             // Policies add up: another that selects all of this one's pods may let the call through.
             let reaches_agent = |policy: &EgressPolicy| {
                 (by_namespace[&policy.namespace].iter())
-                    .filter(|it| it.pods.iter().all(|label| policy.pods.contains(label)))
-                    .any(|it| allows(it, backend.address, agent))
+                    .chain(&by_namespace[&None])
+                    .filter(|other| other.pods.iter().all(|label| policy.pods.contains(label)))
+                    .any(|other| allows(other, protocol, backend.address, agent))
             };
-            let dialled = entry.frontend.address;
-            let reaches_node = |policy: &EgressPolicy| {
-                blocks(policy).any(|(allowance, peer)| {
-                    has_ip(peer, dialled.ip()) && has_port(allowance, dialled.port(), None)
-                })
+            let is_guilty = |policy: &mut &EgressPolicy| {
+                is_dialled(entry, agent) && reaches_node(policy) && !reaches_agent(policy)
             };
-            let guilty = suspects.extract_if(.., |it| reaches_node(it) && !reaches_agent(it));
-            problems.extend(guilty.map(|EgressPolicy { namespace, name, .. }| {
+            problems.extend(suspects.extract_if(.., is_guilty).map(|policy| {
                 let message = format!(
-                    "NetworkPolicy {namespace}/{name} lets pods dial the node at {}, but not {}",
+                    "{policy} lets pods dial the node at {}, but not {}, which is what it would see",
                     port_of(entry.frontend),
                     agent.workload
                 );
                 let fix = format!(
-                    "allow egress to the agents' pods on port {}, or set `datapath: packet`",
+                    "allow egress to the agents' pods ({}) on port {}",
+                    forecast.describe_agents(forecast.rule(entry)),
                     backend.address.port()
                 );
-                Problem::warning(Cause::NetworkPolicy, message, fix).about(format_args!("{namespace}/{name}"))
+                // With no hostPort, there is no call that works today and would not then.
+                Problem::failure(Cause::NetworkPolicy, message, fix)
+                    .about(policy)
+                    .warning_if(host_port_at(agent, entry.frontend).is_none())
             }));
         }
     }
     problems
 }
 
-fn blocks(policy: &EgressPolicy) -> impl Iterator<Item = (&Allowance, &Peer)> {
+/// The peers that may be a node, each with its allowance.
+fn ways_to_nodes(policy: &EgressPolicy) -> impl Iterator<Item = (&Allowance, &Peer)> {
     (policy.allowances.iter())
         .flat_map(|allowance| allowance.peers.iter().map(move |peer| (allowance, peer)))
-        .filter(|(_, peer)| matches!(peer, Peer::Block { .. }))
+        .filter(|(_, peer)| matches!(peer, Peer::Block { .. } | Peer::Host))
 }
 
-fn allows(policy: &EgressPolicy, address: SocketAddr, agent: &Resident) -> bool {
+fn allows(
+    policy: &EgressPolicy,
+    protocol: Protocol,
+    address: SocketAddr,
+    agent: &Resident,
+) -> bool {
     let home = &agent.workload.namespace;
     let is_agent = |peer: &Peer| match peer {
         Peer::Block { .. } => has_ip(peer, address.ip()),
@@ -92,15 +95,16 @@ fn allows(policy: &EgressPolicy, address: SocketAddr, agent: &Resident) -> bool 
                 let labels = Labels::from([(NAMESPACE_NAME.to_owned(), home.to_string())]);
                 (wanted.iter()).all(|it| key(it) != NAMESPACE_NAME || it.matches(&labels))
             };
-            namespaces
-                .as_ref()
-                .map_or(policy.namespace == *home, is_home)
+            let is_policys_own = policy.namespace.as_ref().is_none_or(|own| own == home);
+            namespaces.as_ref().map_or(is_policys_own, is_home)
                 && pods.iter().all(|it| it.matches(&agent.pod.labels))
         }
+        Peer::Host => agent.pod.host_network,
+        Peer::Other => false,
     };
     policy.allowances.iter().any(|allowance| {
         (allowance.peers.is_empty() || allowance.peers.iter().any(is_agent))
-            && has_port(allowance, address.port(), Some(agent))
+            && has_port(allowance, protocol, address.port(), Some(agent))
     })
 }
 
@@ -122,9 +126,14 @@ fn has_ip(peer: &Peer, ip: IpAddr) -> bool {
 }
 
 /// Only a pod's ports have names.
-fn has_port(allowance: &Allowance, number: u16, pod: Option<&Resident>) -> bool {
+fn has_port(
+    allowance: &Allowance,
+    protocol: Protocol,
+    number: u16,
+    pod: Option<&Resident>,
+) -> bool {
     let has = |range: &PortRange| match &range.first {
-        _ if range.protocol != Some(Protocol::Tcp) => false,
+        _ if range.protocol != Some(protocol) => false,
         None => true,
         Some(TargetPort::Number(first)) => {
             (*first..=range.last.unwrap_or(*first)).contains(&number)

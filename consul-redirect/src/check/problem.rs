@@ -21,15 +21,21 @@ pub(super) enum Cause {
     PortTaken,
     WrongTarget,
     CutOff,
+    StrippedPort,
+    PodsRejected,
+    StripUnproven,
     Uncovered,
     Unselected,
     PortLeft,
     NoAgent,
     NetworkPolicy,
+    Sidecar,
 
     // The loaders.
     NoLoader,
     AgentMissing,
+    AgentDown,
+    CallsRefused,
     LoaderNotReady,
     NoReport,
     ReportMalformed,
@@ -114,6 +120,14 @@ impl Problem {
             node: Some(node.to_owned()),
             ..self
         }
+    }
+
+    /// Makes it a mere warning, if `is_harmless`.
+    pub(super) fn warning_if(mut self, is_harmless: bool) -> Self {
+        if is_harmless {
+            self.level = Level::Warning;
+        }
+        self
     }
 
     pub(super) fn sparing_host_port(self) -> Self {

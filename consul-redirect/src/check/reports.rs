@@ -10,12 +10,12 @@ use crate::model::{
 /// A loader that has missed a write may be about to try again.
 const STALE_SECONDS: u64 = report::PERIOD_SECONDS + 90;
 
-/// A fresh report from the loader that runs on a node now.
+/// A fresh report from the loader that runs on a node now, and its age in seconds.
 pub(super) fn current<'a>(
     loaders: &Loaders,
     reports: &'a Reports,
     node: &str,
-) -> Result<&'a Report, Box<Problem>> {
+) -> Result<(&'a Report, u64), Box<Problem>> {
     let fail =
         |cause, message: String, fix: String| Err(Box::new(Problem::failure(cause, message, fix)));
     let Loaders {
@@ -75,7 +75,7 @@ pub(super) fn current<'a>(
         Err(error) => return Err(malformed(loaders, &lease_name, error).into()),
     };
     match lease.age_seconds {
-        Some(..=STALE_SECONDS) => Ok(report),
+        Some(age @ ..=STALE_SECONDS) => Ok((report, age)),
         Some(age) => fail(
             Cause::ReportStale,
             format!("the report of loader {name} is {age} s old"),
@@ -108,6 +108,8 @@ pub(super) fn findings(report: &Report) -> impl Iterator<Item = (&ReportedFindin
     let findings = report.findings.iter();
     findings
         .filter(|it| it.severity > Severity::Notice)
+        // The API says more of that.
+        .filter(|it| it.reason.code != Code::StrippedPort)
         .map(|finding| {
             let mut problem = Problem::quoting(&finding.reason);
             if finding.severity >= Severity::Failure || finding.reason.code == Code::Unanswered {

@@ -1,41 +1,78 @@
-//! `check rules`: whether a set of rules would serve, by the API alone.
+//! `check rules`: whether a release would serve, by the API alone.
 
 use std::collections::BTreeSet;
 
 use ipnet::IpNet;
 
 use super::{
+    admission,
     forecast::Forecast,
     host_ports, plans, policy,
-    problem::{Level, Problem},
-    upgrade,
+    problem::{Cause, Level, Problem},
+    sidecars, stripped, upgrade,
     verdict::Verdict,
 };
 use crate::model::{
-    census::Census,
+    census::{Census, DaemonSet},
+    release::Release,
     rules::{Addresses, Rule},
 };
 
-/// Whether `rules` would serve in place of the hostPorts, and of the `installed` rules.
+/// Whether `next` would serve in place of the hostPorts, and of the `installed` release.
 ///
-/// For the chart's hook, only harm that the install itself would do is a failure. A hostPort that no
-/// rule replaces goes on serving, and what the installed rules do already is not the new ones' doing.
+/// For the chart's hook, only harm that the change itself would do is a failure. A hostPort that no
+/// rule replaces goes on serving, and what is amiss today is not the new release's doing.
 /// Rules that only observe are judged as if they were enforced, since that is the next step.
-pub(crate) fn rules(rules: &[Rule], installed: &[Rule], census: &Census, is_hook: bool) -> Verdict {
-    let enforced = Vec::from_iter(installed.iter().filter(|it| !it.observe).cloned());
-    let before = Forecast::new(&enforced, census).beside(rules);
-    let after = Forecast::new(rules, census).beside(&enforced);
-    let mut problems = examine(&after);
+pub(crate) fn rules(releases: [&Release; 2], census: &Census, is_hook: bool) -> Verdict {
+    let [_, next] = releases;
+    let summary = Forecast::new(&next.rules, census).summary();
+    Verdict::new(summary, of_change(releases, census, is_hook), &next.rules)
+}
+
+pub(super) fn of_change(releases: [&Release; 2], census: &Census, is_hook: bool) -> Vec<Problem> {
+    let [installed, next] = releases;
+    let [before, after] = releases.map(|release| Forecast::new(&release.rules, census));
+    let is_agent = |set: &&DaemonSet| {
+        (before
+            .rule_for(&set.template)
+            .or(after.rule_for(&set.template)))
+        .is_some()
+    };
+    let sets: Vec<_> = census.daemon_sets.iter().filter(is_agent).collect();
+    let successors = admission::successors(&sets, next, census);
+
+    let mut problems = examine(&after.beside(&installed.rules));
+    problems.extend(stranded(next, census, &successors));
     if is_hook {
-        let standing = standing(rules, installed, census);
+        let mut standing = standing(&next.rules, &installed.rules, census);
+        let successors = admission::successors(&sets, installed, census);
+        standing.extend(stranded(installed, census, &successors).map(|old| old.identity()));
         for problem in &mut problems {
             if problem.spares_host_port || standing.contains(&problem.identity()) {
                 problem.level = Level::Warning;
             }
         }
     }
-    problems.extend(upgrade::examine(&before, &after));
-    Verdict::new(after.summary(), problems, rules)
+    let mut losses = upgrade::examine(releases, census);
+    losses.extend(upgrade::examine(releases, &successors));
+    // A loss says more of the same fault.
+    let failures = losses.iter().filter(|loss| loss.level == Level::Failure);
+    let cut_off: BTreeSet<_> = failures.map(|loss| &loss.node).collect();
+    problems.retain(|own| own.cause != Cause::StrippedPort || !cut_off.contains(&own.node));
+    problems.extend(losses);
+    problems.extend(admission::rejections(&sets, releases, census));
+    problems
+}
+
+/// The pods that have neither a hostPort nor a redirect under `release`, and those that will have.
+fn stranded(
+    release: &Release,
+    census: &Census,
+    successors: &Census,
+) -> impl Iterator<Item = Problem> + use<> {
+    let [now, later] = [census, successors]
+        .map(|pods| stripped::examine(&Forecast::new(&release.rules, pods), &release.nodes));
+    (now.into_iter().chain(later)).chain(admission::out_of_reach(release, census))
 }
 
 /// The faults of the `installed` rules that would do no more harm under `rules`.
@@ -76,5 +113,6 @@ pub(super) fn examine(forecast: &Forecast<'_>) -> Vec<Problem> {
     let mut problems = host_ports::examine(forecast);
     problems.extend(plans::examine(forecast));
     problems.extend(policy::examine(forecast));
+    problems.extend(sidecars::examine(forecast));
     problems
 }

@@ -1,30 +1,46 @@
-//! `status --all`: what every node of a release does, by its own account.
+//! `status --all`: whether every node works now, by its own account and by the API's.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     callers,
-    forecast::port_of,
-    problem::{Cause, Level, Problem},
+    forecast::{Forecast, host_ports, port_of},
+    problem::{Cause, Problem},
     reports,
-    verdict::{Activity, Summary, Verdict, Window},
+    strip::{self, Tolerance},
+    stripped,
+    verdict::{Activity, ReportAge, Summary, Verdict, Window},
 };
 use crate::model::{
-    census::{Loaders, Reports},
+    census::{Census, Host, Loaders, Reports},
     reason::Code,
-    report::{Report, State},
+    release::Release,
+    report::{CALLED_WITHIN_SECONDS, Report, State},
+    rules::{RuleName, Source},
 };
 
-pub(crate) fn status(loaders: &Loaders, reports: &Reports) -> Verdict {
-    let mut problems = Vec::from_iter(reports::unreadable(loaders, reports));
+pub(crate) fn status(
+    installed: &Release,
+    loaders: &Loaders,
+    (census, reports): (&Census, &Reports),
+) -> Verdict {
+    let forecast = Forecast::new(&installed.rules, census);
+    let (running, desired) = (reports.pods.len(), loaders.desired);
+    let mut summary = Summary {
+        nodes: running,
+        ..Summary::default()
+    };
+    let mut problems: Vec<_> = reports::unreadable(loaders, reports).collect();
     let mut current = Vec::new();
     for node in reports.pods.keys() {
         match reports::current(loaders, reports, node) {
-            Ok(report) => current.push(report),
+            Ok((report, age)) => {
+                ReportAge::add(&mut summary.report_age, age);
+                current.push(report);
+            }
             Err(problem) => problems.push(problem.on(node)),
         }
     }
-    let (running, desired) = (reports.pods.len(), loaders.desired);
     if running < desired.max(1) {
         let message = format!("{running} nodes have a loader's pod, and {desired} should");
         let fix = format!(
@@ -34,38 +50,108 @@ pub(crate) fn status(loaders: &Loaders, reports: &Reports) -> Verdict {
         problems.push(Problem::failure(Cause::NoLoader, message, fix).about("count"));
     }
 
+    problems.extend(stripped::examine(&forecast, &installed.nodes));
+    problems.extend(forecast.vacancies().map(|(node, workload)| {
+        let message = format!("{workload} should have a pod on the node, and has none");
+        let fix = format!(
+            "see `kubectl -n {} describe daemonset {}`",
+            workload.namespace, workload.name
+        );
+        let problem = Problem::failure(Cause::AgentMissing, message, fix);
+        problem.about(workload).on(node)
+    }));
+    for (node, host) in &census.hosts {
+        let found = of_agents(&forecast, host).into_iter();
+        problems.extend(found.map(|problem| problem.on(node)));
+    }
+
     let frontends = current.iter().flat_map(|report| &report.frontends);
     let serving: BTreeSet<_> = (frontends.filter(|it| it.state == State::Redirected))
         .map(|it| &it.rule)
         .collect();
-    let mut summary = Summary {
-        nodes: running,
-        ..Summary::default()
-    };
     for report in &current {
-        let findings = reports::findings(report).map(|(finding, mut problem)| {
-            // Few agents run on every node and in every family. A rule that serves nowhere is another matter.
-            let frontend =
-                (report.frontends.iter()).find(|it| Some(it.frontend) == finding.frontend);
-            if matches!(finding.reason.code, Code::NoPodMatches | Code::NoIpOfFamily)
-                && frontend.is_some_and(|it| serving.contains(&it.rule))
-            {
-                problem.level = Level::Warning;
-            }
-            problem
-        });
-        let seen = report.host_port_callers.iter();
-        seen.clone()
-            .for_each(|seen| Window::add(&mut summary.window, seen));
-        let callers = seen.flat_map(|seen| &seen.callers).map(|caller| Problem {
-            level: Level::Warning,
-            ..callers::of_caller(caller)
-        });
-        let found = findings.chain(callers).chain(reports::unexplained(report));
+        (report.host_port_callers.iter()).for_each(|seen| Window::add(&mut summary.window, seen));
+        let callers = callers::named(report, &installed.rules, Tolerance::default());
+        let found = (of_report(report, &serving).into_iter())
+            .chain(of_frontends(report, census.hosts.get(&report.node)))
+            .chain(callers.map(|caller| caller.warning_if(true)));
         problems.extend(found.map(|problem| problem.on(&report.node)));
     }
     summary.activities = activities(&current);
-    Verdict::new(summary, problems, &[])
+    Verdict::new(summary, problems, &installed.rules)
+}
+
+/// What the API shows of a node's agents, and its loader may not: it can be missing, or have no record.
+fn of_agents(forecast: &Forecast<'_>, host: &Host) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    for agent in &host.pods {
+        let Some(rule) = forecast.rule_for(agent) else {
+            continue;
+        };
+        let workload = &agent.workload;
+        // While it surges, an agent has a twin that is starting.
+        if !(forecast.agents(rule, host))
+            .any(|own| own.pod.running_since.is_some() || own.pod.ready)
+        {
+            let message = format!("no container of pod {agent} is running");
+            let fix = format!(
+                "see `kubectl -n {} describe pod {}`",
+                workload.namespace, agent.pod.name
+            );
+            problems.push(Problem::failure(Cause::AgentDown, message, fix).about(workload));
+        }
+        // `stripped` judges a pod with a record, and kube-proxy may serve a Service's.
+        let has_only_us = agent.pod.stripped.is_empty()
+            && host_ports(agent).next().is_none()
+            && !agent.pod.host_network
+            && matches!(rule.source, Source::Pods { .. });
+        if has_only_us && !host.has_loader {
+            let message = format!("{workload} has no hostPort, and no loader runs on the node");
+            let fix = "check the chart's nodeSelector and eligibleNodes";
+            problems.push(Problem::failure(Cause::NoLoader, message, fix).about(workload));
+        } else if has_only_us && rule.observe {
+            problems.extend(strip::observing(forecast, [agent]));
+        }
+    }
+    problems
+}
+
+/// A node's own findings. `serving` has the rules that lead to an agent on some node.
+fn of_report(report: &Report, serving: &BTreeSet<&RuleName>) -> Vec<Problem> {
+    let findings = reports::findings(report).map(|(finding, problem)| {
+        // Few agents run on every node and in every family. A rule that serves nowhere is another matter.
+        let frontend = (report.frontends.iter()).find(|it| Some(it.frontend) == finding.frontend);
+        problem.warning_if(
+            matches!(finding.reason.code, Code::NoPodMatches | Code::NoIpOfFamily)
+                && frontend.is_some_and(|it| serving.contains(&it.rule)),
+        )
+    });
+    findings.chain(reports::unexplained(report)).collect()
+}
+
+/// The frontends that have callers and nobody to answer them.
+fn of_frontends(report: &Report, host: Option<&Host>) -> impl Iterator<Item = Problem> {
+    let exists = move |name: &str| {
+        let mut pods = host.iter().flat_map(|host| &host.pods);
+        pods.any(|pod| pod.to_string() == name)
+    };
+    report.frontends.iter().filter_map(move |own| {
+        let (rule, port) = (&own.rule, port_of(own.frontend));
+        let problem = if own.has_refused_callers {
+            let message = format!(
+                "rule {rule} has no agent for {port}, and has refused calls to it within {} min of the report",
+                CALLED_WITHIN_SECONDS / 60
+            );
+            let fix = "run an agent on the node, or keep its callers off it";
+            Problem::failure(Cause::CallsRefused, message, fix)
+        } else {
+            let gone = own.pod.as_ref().filter(|pod| !exists(pod))?;
+            let message = format!("by its report, the loader leads {port} to pod {gone}, which is gone");
+            let fix = "wait if the agent is new; if that lasts, run `consul-redirect status` in the loader's pod";
+            Problem::failure(Cause::NotRedirected, message, fix)
+        };
+        Some(problem.about(rule))
+    })
 }
 
 /// Nodes that do the same with the same ports of a rule are one row.

@@ -3,15 +3,17 @@
 use super::{
     callers,
     forecast::{Forecast, Site, host_ports, port_of},
-    problem::{Cause, Level, Problem},
-    reports,
-    verdict::Verdict,
+    problem::{Cause, Problem},
+    reports, stripped,
+    verdict::{ReportAge, Summary, Verdict},
 };
 use crate::model::{
-    census::{Census, Loaders, Reports, Workload},
+    callers::TELLING_WINDOW_SECONDS,
+    census::{Census, Loaders, Reports, Resident, Workload},
     reason::{Code, some_of},
-    report::{Report, ReportedFinding, State},
-    rules::{self, Rule},
+    release::Release,
+    report::{Report, ReportedFinding, State, WATCHING_PERIOD_SECONDS},
+    rules,
 };
 
 /// How much doubt the operator accepts.
@@ -19,76 +21,115 @@ use crate::model::{
 pub(crate) struct Tolerance {
     /// A node with a hostPort must have watched its calls for this long.
     pub min_window_seconds: u64,
+    /// Its report may be this old.
+    pub oldest_report_seconds: u64,
     /// A caller that has been idle for longer is only a warning.
-    pub recent_seconds: u64,
+    pub recent_seconds: Option<u64>,
     /// Whether a node that cannot see the calls to its hostPorts is only a warning.
     pub accepts_unproven: bool,
 }
 
+impl Default for Tolerance {
+    fn default() -> Self {
+        Self {
+            min_window_seconds: TELLING_WINDOW_SECONDS,
+            oldest_report_seconds: WATCHING_PERIOD_SECONDS + 10,
+            recent_seconds: None,
+            accepts_unproven: false,
+        }
+    }
+}
+
 /// The answer is about all that the rules select, which must include the DaemonSets in `meant`.
 pub(crate) fn strip(
-    installed: &[Rule],
+    installed: &Release,
     meant: &[Workload],
     loaders: &Loaders,
-    (census, reports): (&Census, &Reports),
+    cluster: (&Census, &Reports),
     tolerance: Tolerance,
 ) -> Verdict {
-    let forecast = Forecast::new(installed, census);
-    let mut summary = forecast.summary();
-    let mut problems = super::rules::examine(&forecast);
-    if summary.agent_nodes == Some(0) {
-        let message = "no node runs an agent, so nothing shows that the rules serve";
-        problems.push(Problem::failure(
-            Cause::NoAgent,
-            message,
-            "install the agent, or correct the rules",
-        ));
-    }
-    problems.extend(meant.iter().filter_map(|it| unselected(&forecast, it)));
-    problems.extend(reports::unreadable(loaders, reports));
-    problems.extend(missing_agents(&forecast, loaders, reports));
-
-    let digest = rules::digest(installed);
-    for site in forecast
-        .sites()
-        .filter(|site| forecast.has_agent(site.host))
-    {
-        let mut found = Vec::from_iter(observing(&forecast, &site));
-        match reports::current(loaders, reports, site.name) {
-            Err(problem) => found.push(*problem),
-            Ok(report) => {
-                found.extend(reports::unexplained(report));
-                // The API and `callers` say these with more detail.
-                let findings = reports::findings(report).filter(|(it, _)| {
-                    !matches!(it.reason.code, Code::TwoWorkloads | Code::CallersUnseen)
-                });
-                found.extend(findings.map(|(finding, mut problem)| {
-                    if is_as_with_host_port(&forecast, &site, report, finding) {
-                        problem.level = Level::Warning;
-                    }
-                    problem
-                }));
-                if report.rules.as_ref() != Some(&digest) {
-                    found.push(other_rules(report));
-                } else if has_host_port(&forecast, &site) {
-                    found.extend(unserved(&forecast, &site, report));
-                    found.extend(callers::examine(report, installed, tolerance, &mut summary));
-                }
-            }
-        }
-        problems.extend(found.into_iter().map(|problem| problem.on(site.name)));
-    }
+    let (summary, problems) = examine(installed, meant, loaders, cluster, tolerance);
     let has_doubt = (problems.iter()).any(|it| matches!(it.cause, Cause::Unproven | Cause::Quiet));
-    let verdict = Verdict::new(summary, problems, installed);
+    let verdict = Verdict::new(summary, problems, &installed.rules);
     Verdict {
         proven: Some(verdict.safe && !has_doubt),
         ..verdict
     }
 }
 
+pub(super) fn examine(
+    installed: &Release,
+    meant: &[Workload],
+    loaders: &Loaders,
+    (census, reports): (&Census, &Reports),
+    tolerance: Tolerance,
+) -> (Summary, Vec<Problem>) {
+    let rules = &installed.rules;
+    let forecast = Forecast::new(rules, census);
+    let mut summary = forecast.summary();
+    let mut problems = super::rules::examine(&forecast);
+    // A DaemonSet whose pods are all rejected is an agent too. It has no call to lose.
+    if summary.agents.is_empty() {
+        let message = "no node runs an agent, so nothing shows that the rules serve";
+        let fix = "install the agent, or correct the rules";
+        problems.push(Problem::failure(Cause::NoAgent, message, fix));
+    }
+    problems.extend(stripped::examine(&forecast, &installed.nodes));
+    problems.extend(meant.iter().filter_map(|it| unselected(&forecast, it)));
+    problems.extend(reports::unreadable(loaders, reports));
+
+    let digest = rules::digest(rules);
+    for (node, workload) in forecast.vacancies() {
+        let found = match reports::current(loaders, reports, node) {
+            Ok((report, _)) if report.rules.as_ref() == Some(&digest) => {
+                let named = callers::named(report, rules, tolerance);
+                named
+                    .chain(observing(&forecast, census.template_of(workload)))
+                    .collect()
+            }
+            Ok((report, _)) => vec![other_rules(report)],
+            Err(problem) => {
+                let message = format!("{workload} is to have a pod here, and {}", problem.message);
+                vec![Problem::failure(Cause::AgentMissing, message, problem.fix).about(workload)]
+            }
+        };
+        problems.extend(found.into_iter().map(|problem| problem.on(node)));
+    }
+
+    for site in forecast.sites_where(|host| forecast.has_agent(host)) {
+        let mut found = observing(&forecast, &site.host.pods);
+        match reports::current(loaders, reports, site.name) {
+            Err(problem) => found.push(*problem),
+            Ok(current @ (report, age)) => {
+                ReportAge::add(&mut summary.report_age, age);
+                found.extend(reports::unexplained(report));
+                // The API and `callers` say these with more detail.
+                let findings = reports::findings(report).filter(|(it, _)| {
+                    !matches!(it.reason.code, Code::TwoWorkloads | Code::CallersUnseen)
+                });
+                found.extend(findings.map(|(finding, problem)| {
+                    problem.warning_if(is_as_with_host_port(&forecast, &site, report, finding))
+                }));
+                if report.rules.as_ref() != Some(&digest) {
+                    found.push(other_rules(report));
+                } else if has_host_port(&forecast, &site) {
+                    found.extend(unserved(&forecast, &site, report));
+                    found.extend(callers::examine(current, rules, tolerance, &mut summary));
+                }
+            }
+        }
+        problems.extend(found.into_iter().map(|problem| problem.on(site.name)));
+    }
+    (summary, problems)
+}
+
 /// Once the rules select a DaemonSet, each of its hostPorts that they lack is `uncovered`.
 fn unselected(forecast: &Forecast<'_>, meant: &Workload) -> Option<Problem> {
     let census = forecast.census;
+    if (census.out_of_reach.iter()).any(|set| set.template.workload == *meant) {
+        let message = format!("no loader can run on the nodes of {meant}");
+        return Some(Problem::failure(Cause::NoLoader, message, "keep its hostPorts").about(meant));
+    }
     let Some(template) = census.template_of(meant) else {
         let agents = Vec::from_iter(forecast.summary().agents);
         let fix = if agents.is_empty() {
@@ -111,51 +152,25 @@ fn unselected(forecast: &Forecast<'_>, meant: &Workload) -> Option<Problem> {
     })
 }
 
-/// An agent that is being replaced is on no node for a moment. It may come back on any node that
-/// has none now, so each of those needs a loader too.
-fn missing_agents(forecast: &Forecast<'_>, loaders: &Loaders, reports: &Reports) -> Vec<Problem> {
-    let Census {
-        hosts, daemon_sets, ..
-    } = forecast.census;
-    let mut problems = Vec::new();
-    for daemon_set in (daemon_sets.iter()).filter(|it| forecast.rule_for(&it.template).is_some()) {
-        let (workload, desired) = (&daemon_set.template.workload, daemon_set.desired);
-        let (with, without): (Vec<_>, Vec<_>) = (hosts.iter())
-            .partition(|(_, host)| host.pods.iter().any(|it| it.workload == *workload));
-        if with.len() >= desired {
-            continue;
-        }
-        let message = format!(
-            "{workload} has a pod on {} of its {desired} nodes, and the next may start where no loader reports",
-            with.len()
-        );
-        let fix = "wait until all its pods are scheduled";
-        let unready = (without.into_iter())
-            .filter(|(node, _)| reports::current(loaders, reports, node).is_err());
-        problems.extend(unready.map(|(node, _)| {
-            Problem::failure(Cause::AgentMissing, &message, fix)
-                .about(workload)
-                .on(node)
-        }));
-    }
-    problems
-}
-
 fn has_host_port(forecast: &Forecast<'_>, site: &Site<'_>) -> bool {
     (site.host.pods.iter())
         .filter(|it| !it.pod.host_network && forecast.rule_for(it).is_some())
         .any(|agent| host_ports(agent).next().is_some())
 }
 
-fn observing(forecast: &Forecast<'_>, site: &Site<'_>) -> impl Iterator<Item = Problem> {
-    let rules = forecast.rules.iter();
-    (rules.filter(|rule| rule.observe && forecast.agents(rule, site.host).next().is_some())).map(
-        |rule| {
-            let message = format!("rule {} only observes, and redirects nothing", rule.name);
-            let fix = "set the chart's `mode: redirect`, and take `observe` out of the rule";
-            Problem::failure(Cause::Observing, message, fix)
-        },
-    )
+/// The rules that select one of `agents`, and only observe.
+pub(super) fn observing<'a>(
+    forecast: &Forecast<'_>,
+    agents: impl IntoIterator<Item = &'a Resident> + Clone,
+) -> Vec<Problem> {
+    let selects = |rule| (agents.clone().into_iter()).any(|agent| forecast.selects(rule, agent));
+    let rules = (forecast.rules.iter()).filter(|rule| rule.observe && selects(rule));
+    let problems = rules.map(|rule| {
+        let message = format!("rule {} only observes, and redirects nothing", rule.name);
+        let fix = "set the chart's `mode: redirect`, and take `observe` out of the rule";
+        Problem::failure(Cause::Observing, message, fix)
+    });
+    problems.collect()
 }
 
 fn other_rules(report: &Report) -> Problem {

@@ -70,8 +70,12 @@ impl Display for Summary {
             let others = plain(&some_of(self.others.iter().cloned().collect()));
             writeln!(
                 f,
-                "Keep:    the hostPorts of {others}, which no rule selects"
+                "Keep:    the hostPorts of {others}, which no rule serves"
             )?;
+        }
+        if let Some(ages) = &self.report_age {
+            let (newest, oldest) = (ages.newest_seconds, ages.oldest_seconds);
+            writeln!(f, "Reports: {newest} to {oldest} s old")?;
         }
         if let Some(it) = &self.window {
             writeln!(

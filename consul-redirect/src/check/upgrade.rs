@@ -1,52 +1,62 @@
-//! Compares new rules with the installed ones. Once the hostPorts are gone, nothing else tells which
-//! calls are served today.
+//! Compares a release with the one that is installed. Once the hostPorts are gone, nothing else tells
+//! which calls are served today.
 
 use ipnet::IpNet;
 
 use super::{
-    forecast::{Forecast, host_port_at, port_of},
-    problem::{Cause, Level, Problem},
+    forecast::{Forecast, port_of},
+    problem::{Cause, Problem},
 };
 use crate::model::{
+    census::{Census, Host},
     plan::{Backend, Decision, Entry},
+    release::Release,
     rules::{Addresses, PodPath, Protocol, Rule},
 };
 
-pub(super) fn examine(before: &Forecast<'_>, after: &Forecast<'_>) -> Vec<Problem> {
+const FIX: &str = "keep what serves it, or first give the agents' pods their hostPorts back, as in \
+    \"Roll back\" of docs/migrate.md. If nobody needs those calls, set the chart's checks.preflight=false";
+
+/// The calls that `installed` leads to a pod of `census`, and that neither `next` nor a hostPort would.
+pub(super) fn examine([installed, next]: [&Release; 2], census: &Census) -> Vec<Problem> {
+    let enforced = (installed.rules.iter()).filter(|rule| !rule.observe);
+    let enforced: Vec<_> = enforced.cloned().collect();
+    let before = Forecast::new(&enforced, census).beside(&next.rules);
+    let after = Forecast::new(&next.rules, census).beside(&enforced);
+    let is_served = |host: &Host| installed.nodes.selects(&host.traits) && before.has_agent(host);
+
     let mut problems = Vec::new();
-    for (old, new) in before.sites().zip(after.sites()) {
-        for was in &old.plan.entries {
-            let Some(backend) = was.backend() else {
-                continue;
-            };
+    for (old, new) in (before.sites_where(is_served)).zip(after.sites_where(is_served)) {
+        for (was, backend, agent) in old.redirects() {
             // The agent's own hostPort takes over, and `host_ports` judges who gets its calls.
-            // One that the template has lost goes with the pod.
-            if old.holders(was.frontend).any(|(holder, _)| {
-                holder.pod.uid == backend.uid
-                    && (before.census.template_of(&holder.workload))
-                        .is_none_or(|it| host_port_at(it, was.frontend).is_some())
-            }) {
+            if (old.holders(was.frontend)).any(|(holder, _)| holder.pod.uid == backend.uid) {
                 continue;
             }
-            let will = new.plan.get(&was.frontend);
-            let will = will.map(|entry| (entry, after.rule(entry)));
-            let Some(loss) = loss((was, before.rule(was)), backend, will) else {
-                continue;
+            let loss = if next.rules.is_empty() {
+                Some("the redirect would be removed".to_owned())
+            } else if !next.nodes.selects(&old.host.traits) {
+                Some("nodeSelector or eligibleNodes would leave the node out".to_owned())
+            } else {
+                let will = new.plan.get(&was.frontend);
+                let will = will.map(|entry| (entry, after.rule(entry)));
+                loss((was, before.rule(was)), backend, will)
             };
-            let port = port_of(was.frontend);
+            let Some(loss) = loss else { continue };
             let message = format!(
-                "rule {} serves {port} today, and no hostPort would take over; {loss}",
-                was.rule
+                "rule {} leads {} to {} today, and no hostPort would take over; {loss}",
+                was.rule,
+                port_of(was.frontend),
+                agent.workload
             );
-            let fix = "correct the rules, or restore the hostPort first; if nobody needs those calls, set the chart's checks.preflight=false for this upgrade";
-            let mut problem = Problem::failure(Cause::CutOff, message, fix).about(&was.rule);
             // The default rule has 8500, 8501 and 8502, and few agents listen on all three.
             let declares_others =
                 (old.plan.entries.iter()).any(|it| it.rule == was.rule && it.is_declared);
-            if !was.is_declared && declares_others {
-                problem.level = Level::Warning;
-            }
-            problems.push(problem.on(old.name));
+            problems.push(
+                Problem::failure(Cause::CutOff, message, FIX)
+                    .about(format_args!("{} {}", was.rule, agent.workload))
+                    .warning_if(!was.is_declared && declares_others)
+                    .on(old.name),
+            );
         }
     }
     problems
@@ -80,9 +90,9 @@ fn loss(
     } else if next.address != backend.address {
         Some(format!("the new rules lead to {next}, not to {backend}"))
     } else if let Some(range) = shut_out {
-        Some(format!("the new rules lack `allowFrom: {range}`"))
+        Some(format!("the new rules lack {range} in `allowFrom`"))
     } else if let Some(addresses) = dropped {
-        Some(format!("the new rules lack `addresses: {addresses}`"))
+        Some(format!("the new rules lack {addresses} in `addresses`"))
     } else {
         loses_packets.then(|| "the new rules lack `datapath: packet`".to_owned())
     }

@@ -46,12 +46,32 @@ pub(super) struct Summary {
     /// The workloads that the rules select.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub agents: BTreeSet<String>,
-    /// The DaemonSets with hostPorts that no rule selects. The verdict is not about them.
+    /// The DaemonSets with hostPorts that no rule serves. The verdict is not about them.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub others: BTreeSet<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub report_age: Option<ReportAge>,
     pub window: Option<Window>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub activities: Vec<Activity>,
+}
+
+/// How old the nodes' reports are, and so every figure that comes from them.
+#[derive(Serialize)]
+pub(super) struct ReportAge {
+    pub newest_seconds: u64,
+    pub oldest_seconds: u64,
+}
+
+impl ReportAge {
+    pub(super) fn add(range: &mut Option<Self>, seconds: u64) {
+        let range = range.get_or_insert(Self {
+            newest_seconds: seconds,
+            oldest_seconds: seconds,
+        });
+        range.newest_seconds = range.newest_seconds.min(seconds);
+        range.oldest_seconds = range.oldest_seconds.max(seconds);
+    }
 }
 
 /// For how long the nodes have watched their hostPorts, and what they saw.

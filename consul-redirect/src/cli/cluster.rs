@@ -6,12 +6,13 @@ use anyhow::{Context as _, Result, anyhow, bail};
 
 use super::progress;
 use crate::{
-    cluster::Reader,
+    cluster::{Reader, StoredRelease},
     config,
     model::{
-        census::Loaders,
+        census::{Census, Loaders, Reports},
         reason::{Code, Reason, some_of},
-        rules::{Namespace, Rule},
+        release::{Release, Stripping},
+        rules::Namespace,
     },
 };
 
@@ -31,8 +32,9 @@ pub(super) struct ClusterFlags {
 
 impl ClusterFlags {
     /// With `is_role_new`, a 403 is tried again for a few seconds.
-    pub(super) async fn connect(self, is_role_new: bool) -> Result<Reader> {
-        let reader = Reader::connect(self.kubeconfig, self.context, is_role_new).await?;
+    pub(super) async fn connect(&self, is_role_new: bool) -> Result<Reader> {
+        let (kubeconfig, context) = (self.kubeconfig.clone(), self.context.clone());
+        let reader = Reader::connect(kubeconfig, context, is_role_new).await?;
         progress(format_args!("reading the cluster at {}", reader.server()));
         Ok(reader)
     }
@@ -93,9 +95,9 @@ impl ReleaseFlags {
     }
 }
 
-/// The rules that a release's loaders make of its file.
-pub(super) async fn installed_rules(reader: &Reader, loaders: &Loaders) -> Result<Vec<Rule>> {
-    let mut rules = config::parse(&reader.rules_file(loaders).await?).with_context(|| {
+/// What a release has in force: the rules that its loaders make of its file, and the rest.
+pub(super) fn installed(stored: &StoredRelease, loaders: &Loaders) -> Result<Release> {
+    let mut rules = config::parse(&stored.rules).with_context(|| {
         format!(
             "cannot read the installed rules in ConfigMap {}/{}",
             loaders.namespace, loaders.config_map
@@ -104,5 +106,23 @@ pub(super) async fn installed_rules(reader: &Reader, loaders: &Loaders) -> Resul
     rules
         .iter_mut()
         .for_each(|rule| rule.observe |= loaders.observe);
-    Ok(rules)
+    Ok(Release {
+        rules,
+        nodes: loaders.nodes.clone(),
+        stripping: stored.stripping,
+    })
+}
+
+/// All that it takes to judge the change from one release to another. `loaders` are the first's.
+pub(super) async fn read_change(
+    reader: &Reader,
+    releases: [&Release; 2],
+    loaders: Option<&Loaders>,
+) -> Result<(Census, Reports)> {
+    let (mut census, reports) = reader.census(&releases, loaders).await?;
+    reader.add_policies(&mut census).await?;
+    if releases.iter().any(|own| own.stripping != Stripping::Never) {
+        reader.add_restricted(&mut census).await?;
+    }
+    Ok((census, reports))
 }

@@ -4,10 +4,12 @@ mod check;
 mod cluster;
 mod derive;
 mod helm;
+mod preflight;
 mod rules;
 mod run;
 mod status;
 mod table;
+mod wait;
 
 use std::{
     fmt::Display,

@@ -40,7 +40,7 @@ pub(super) struct RunFlags {
     reporting: ReportingFlags,
 
     #[command(flatten)]
-    rules: RuleFlags,
+    pub rules: RuleFlags,
 
     #[command(flatten)]
     node: NodeFlags,

@@ -16,7 +16,7 @@ use crate::{
         plan::{AddressSource, Backend, Decision, Entry, Frontend},
         reason::{Code, Reason},
         report::State,
-        rules::{Protocol, RuleName},
+        rules::{Protocol, Rule, RuleName},
         status::NodeStatus,
     },
     system,
@@ -37,6 +37,8 @@ pub(super) struct Status {
     pub host_port_callers: Option<HostPortCallers>,
     #[serde(skip)]
     pub is_ready: bool,
+    #[serde(skip)]
+    pub rules: Vec<Rule>,
 }
 
 /// A reason. Its message ends with its fix.
@@ -143,6 +145,7 @@ impl Status {
             interfaces: checkpoint.interfaces.to_vec(),
             host_port_callers: status.host_port_callers(),
             is_ready: health::is_ready(&findings),
+            rules: checkpoint.known_rules().unwrap_or_default(),
         })
     }
 }

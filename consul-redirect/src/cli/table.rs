@@ -3,10 +3,14 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::status::{FrontendStatus, Note, Status};
-use crate::model::{
-    callers::HostPortCallers,
-    checkpoint::{InterfaceRole, Side},
-    report::State,
+use crate::{
+    check,
+    model::{
+        callers::HostPortCallers,
+        checkpoint::{InterfaceRole, Side},
+        report::State,
+        rules::Rule,
+    },
 };
 
 impl Display for Status {
@@ -88,11 +92,11 @@ impl Display for Status {
         for warning in &self.warnings {
             writeln!(f, "warning: {}", warning.message)?;
         }
-        (self.host_port_callers.iter()).try_for_each(|seen| write_callers(f, seen))
+        (self.host_port_callers.iter()).try_for_each(|seen| write_callers(f, seen, &self.rules))
     }
 }
 
-fn write_callers(f: &mut Formatter<'_>, seen: &HostPortCallers) -> fmt::Result {
+fn write_callers(f: &mut Formatter<'_>, seen: &HostPortCallers, rules: &[Rule]) -> fmt::Result {
     let verdict = match (&*seen.callers, &seen.blind) {
         ([], None) => "No caller was seen that only hostPort serves.",
         ([], Some(_)) => "Callers that only hostPort serves cannot be seen.",
@@ -108,9 +112,10 @@ fn write_callers(f: &mut Formatter<'_>, seen: &HostPortCallers) -> fmt::Result {
     }
     let header = ["CALLER", "DIALS", "CALLS", "IDLE", "RULE", "NEEDS"].map(str::to_owned);
     let rows = seen.callers.iter().map(|caller| {
-        let needs = match &*Vec::from_iter(caller.needs.iter().map(ToString::to_string)) {
-            [] => "no value would serve it".to_owned(),
-            needs => needs.join(", "),
+        let needs = match rules.iter().find(|rule| rule.name == caller.rule) {
+            _ if caller.needs.is_empty() => "no value would serve it".to_owned(),
+            Some(rule) => check::advice(rule, &caller.needs).join(", "),
+            None => "see --json".to_owned(),
         };
         [
             caller.source.to_string(),

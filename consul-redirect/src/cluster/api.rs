@@ -287,6 +287,8 @@ impl FailureKind {
 pub(super) struct Failure {
     pub kind: FailureKind,
     pub message: String,
+    /// The HTTP status, if the API server refused.
+    pub status: Option<u16>,
     /// How long the API server has asked to be left alone.
     pub retry_after: Duration,
 }
@@ -296,6 +298,7 @@ impl Failure {
         Self {
             kind,
             message: format!("{message:#}").replace('\n', " "),
+            status: None,
             retry_after: Duration::ZERO,
         }
     }

@@ -9,12 +9,15 @@ use super::{
     service_of, wire,
 };
 use crate::model::{
-    census::{Census, DaemonSet, Host, Loaders, Reports, Resident},
+    census::{Census, DaemonSet, Loaders, Reports, Resident},
+    egress::Exemptions,
     reason::Reason,
+    release::{Release, Revision, Stripping},
     report,
-    rules::{Namespace, Rule},
+    rules::Namespace,
 };
 
+const NAMESPACES: Kind = Kind("/api/v1", "namespaces");
 const NODES: Kind = Kind("/api/v1", "nodes");
 pub(super) const PODS: Kind = Kind("/api/v1", "pods");
 const SERVICES: Kind = Kind("/api/v1", "services");
@@ -22,9 +25,20 @@ const CONFIG_MAPS: Kind = Kind("/api/v1", "configmaps");
 const DAEMON_SETS: Kind = Kind("/apis/apps/v1", "daemonsets");
 const LEASES: Kind = Kind("/apis/coordination.k8s.io/v1", "leases");
 const POLICIES: Kind = Kind("/apis/networking.k8s.io/v1", "networkpolicies");
+const CILIUM: &str = "/apis/cilium.io/v2";
+const CILIUM_POLICIES: [Kind; 2] = [
+    Kind(CILIUM, "ciliumnetworkpolicies"),
+    Kind(CILIUM, "ciliumclusterwidenetworkpolicies"),
+];
 
-/// The key of the rules in the chart's ConfigMap.
-const RULES_FILE: &str = "rules.yaml";
+/// What the chart's ConfigMap says of the release in force.
+pub(crate) struct StoredRelease {
+    /// The text of its rules.
+    pub rules: String,
+    pub stripping: Stripping,
+    /// `None` before release 0.3.0.
+    pub revision: Option<Revision>,
+}
 
 impl Reader {
     pub(crate) async fn daemon_sets(
@@ -37,19 +51,28 @@ impl Reader {
         Ok(found)
     }
 
-    /// The text of a release's rules.
-    pub(crate) async fn rules_file(&self, loaders: &Loaders) -> Result<String, Reason> {
+    pub(crate) async fn stored_release(&self, loaders: &Loaders) -> Result<StoredRelease, Reason> {
         let mut map: wire::ConfigMap =
             (self.get(CONFIG_MAPS, &loaders.namespace, &loaders.config_map)).await?;
-        Ok(map.data.remove(RULES_FILE).unwrap_or_default())
+        let annotation = |key: &str| map.metadata.annotations.get(key).map_or("", String::as_str);
+        Ok(StoredRelease {
+            stripping: (annotation("consul-redirect/strip-host-ports").parse()).unwrap_or_default(),
+            revision: annotation("consul-redirect/revision")
+                .parse()
+                .ok()
+                .map(Revision),
+            rules: map.data.remove("rules.yaml").unwrap_or_default(),
+        })
     }
 
-    /// All that it takes to judge `rules`. If `loaders` are given, also their pods, for [`Self::leases`].
+    /// The agents of `releases`, and their nodes. If `loaders` are given, also their pods, for
+    /// [`Self::leases`].
     pub(crate) async fn census(
         &self,
-        rules: &[&Rule],
+        releases: &[&Release],
         loaders: Option<&Loaders>,
     ) -> Result<(Census, Reports), Reason> {
+        let rules: Vec<_> = releases.iter().flat_map(|release| &release.rules).collect();
         let mut census = Census::default();
         for name in rules.iter().copied().filter_map(service_of) {
             let params = ListParams::default().fields(&format!("metadata.name={}", name.name));
@@ -63,6 +86,7 @@ impl Reader {
             .collect();
         let matters = |Resident { workload, pod, .. }: &Resident| {
             pod.ports.iter().any(|port| port.host_port.is_some())
+                || !pod.stripped.is_empty()
                 || (agents.iter()).any(|(namespace, selector)| {
                     **namespace == workload.namespace && selector.matches(&pod.labels)
                 })
@@ -70,66 +94,78 @@ impl Reader {
 
         let mut reports = Reports::default();
         let mut residents = BTreeMap::<_, Vec<_>>::new();
-        let pods = self.live_pods(None, ListParams::default(), |node, resident| {
+        let pods = self.live_pods(None, |node, resident, exemptions| {
+            (census.sidecars).extend(exemptions.map(|found| (resident.workload.clone(), found)));
             if loaders.is_some_and(|loaders| is_loader(loaders, &resident)) {
                 reports.pods.entry(node).or_default().push(resident.pod);
             } else if matters(&resident) {
                 residents.entry(node).or_default().push(resident);
             }
         });
-        let mut nodes = BTreeMap::new();
-        let keep_node = |it: wire::Node, _| drop(nodes.insert(it.metadata.name.clone(), it.into()));
-        let keep_policy = |it: wire::Policy, _| census.policies.extend(it.into_model());
+        let keep_node = |node: wire::Node, _| {
+            (census.hosts).insert(node.metadata.name.clone(), node.into_host());
+        };
         (census.daemon_sets, ..) = tokio::try_join!(
             self.daemon_sets(None),
             self.list(NODES, None, ListParams::default(), keep_node),
-            self.list(POLICIES, None, ListParams::default(), keep_policy),
             pods,
         )?;
 
         // A pod whose Node is gone, or is newer than the list, is on a host with no address.
         for (name, pods) in residents {
-            let host = Host {
-                pods,
-                ..Host::default()
-            };
-            census.hosts.insert(name, host);
-        }
-        for (name, node) in nodes {
-            census.hosts.entry(name).or_default().node = node;
+            census.hosts.entry(name).or_default().pods = pods;
         }
         for (name, host) in &mut census.hosts {
             host.has_loader = reports.pods.contains_key(name);
         }
+        let all_loaders = census.daemon_sets.iter().flat_map(|set| &set.loaders);
+        census.has_other_release = all_loaders.count() > usize::from(loaders.is_some());
+        let nodes: Vec<_> = releases.iter().map(|release| &release.nodes).collect();
+        census.confine(&nodes);
         Ok((census, reports))
     }
 
-    /// What `loaders` report, with no right outside their namespace.
-    pub(crate) async fn reports(&self, loaders: &Loaders) -> Result<Reports, Reason> {
-        let mut reports = Reports::default();
-        let params = ListParams::default().labels(&loaders.selector.to_string());
-        self.live_pods(Some(&loaders.namespace), params, |node, resident| {
-            reports.pods.entry(node).or_default().push(resident.pod);
-        })
-        .await?;
-        self.leases(loaders, &mut reports).await?;
-        Ok(reports)
+    /// Adds the policies that limit what pods may dial.
+    pub(crate) async fn add_policies(&self, census: &mut Census) -> Result<(), Reason> {
+        let policies = &mut census.policies;
+        let keep = |policy: wire::Policy, _| policies.extend(policy.into_model());
+        (self.list(POLICIES, None, ListParams::default(), keep)).await?;
+        // RBAC refuses a kind that does not exist, too.
+        for kind in CILIUM_POLICIES {
+            if self.serves(kind).await? {
+                census.has_cilium = true;
+                let keep = |policy: wire::CiliumPolicy, _| policies.extend(policy.into_model());
+                (self.list(kind, None, ListParams::default(), keep)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the namespaces in which Pod Security rejects hostPorts.
+    pub(crate) async fn add_restricted(&self, census: &mut Census) -> Result<(), Reason> {
+        let keep = |found: wire::Namespace, _| census.restricted.extend(found.into_restricted());
+        (self.list(NAMESPACES, None, ListParams::default(), keep)).await
     }
 
     /// Those that are on a node and have not finished.
     async fn live_pods(
         &self,
         namespace: Option<&Namespace>,
-        params: ListParams,
-        mut keep: impl FnMut(String, Resident),
+        mut keep: impl FnMut(String, Resident, Option<Exemptions>),
     ) -> Result<(), Reason> {
-        self.list(PODS, namespace, params, |pod: wire::Pod, _| {
-            if let Some((node, resident)) = pod.into_resident()
-                && !(node.is_empty() || resident.pod.finished)
-            {
-                keep(node, resident);
-            }
-        })
+        self.list(
+            PODS,
+            namespace,
+            ListParams::default(),
+            |pod: wire::Pod, _| {
+                let exemptions = pod.exemptions();
+                if let Some((node, resident)) = pod.into_resident()
+                    && !(node.is_empty() || resident.pod.finished)
+                {
+                    keep(node, resident, exemptions);
+                }
+            },
+        )
         .await
     }
 

@@ -18,6 +18,7 @@ use std::{
 };
 
 pub(crate) use api::{Access, FailureKind, connect};
+pub(crate) use census::StoredRelease;
 pub(crate) use publish::{Events, Lease, OwnPod, Taint};
 pub(crate) use reader::Reader;
 use tokio::sync::Notify;

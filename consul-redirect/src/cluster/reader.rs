@@ -10,7 +10,10 @@ use std::{
 use anyhow::Result;
 use http_body_util::BodyExt as _;
 use hyper::header::DATE;
-use k8s_openapi::jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
+use k8s_openapi::{
+    apimachinery::pkg::apis::meta::v1::APIResourceList,
+    jiff::{Timestamp, fmt::rfc2822::DateTimeParser},
+};
 use kube::{
     Client,
     core::{Request, params::ListParams},
@@ -126,6 +129,19 @@ impl Reader {
         let reply = self.send(request).await;
         let Reply(object, _) = reply.map_err(|it| self.explain(&it, "get", kind, namespace))?;
         Ok(object)
+    }
+
+    /// Whether the cluster has a kind of object. Anyone may ask that.
+    pub(super) async fn serves(&self, kind: Kind) -> Result<bool, Reason> {
+        let request = || {
+            let request = hyper::Request::get(kind.0).body(Vec::new());
+            request.map_err(kube::core::request::Error::BuildRequest)
+        };
+        match self.send::<APIResourceList>(request).await {
+            Ok(Reply(group, _)) => Ok(group.resources.iter().any(|own| own.name == kind.1)),
+            Err(failure) if failure.status == Some(404) => Ok(false),
+            Err(failure) => Err(self.explain(&failure, "discover", kind, None)),
+        }
     }
 
     async fn send<T: DeserializeOwned>(

@@ -35,6 +35,7 @@ pub(super) async fn accept(response: Response<Body>) -> Result<Response<Body>, F
     let status = serde_json::from_slice(&body)
         .unwrap_or_else(|_| Status::failure(&String::from_utf8_lossy(&body), ""));
     Err(Failure {
+        status: Some(code.as_u16()),
         retry_after: asked.unwrap_or_default().min(LONGEST_RETRY_AFTER),
         ..kube::Error::Api(status.with_code(code.as_u16()).boxed()).into()
     })

@@ -182,6 +182,7 @@ impl<'s> Agents<'s> {
                 pod: Arc::new(pod),
                 sctp_ports,
             },
+            nodes: Default::default(),
             desired: 0,
             loaders: None,
         })

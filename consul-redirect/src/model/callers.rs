@@ -1,6 +1,6 @@
 //! The callers that only hostPort serves, and that would be cut off if it were removed.
 
-use std::{collections::BTreeSet, fmt, mem, net::IpAddr};
+use std::{collections::BTreeSet, mem, net::IpAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -65,18 +65,6 @@ impl Need {
             Self::Addresses(_) => "addresses",
             Self::AllowFrom(_) => "allowFrom",
             Self::Datapath(_) => "datapath",
-        }
-    }
-}
-
-impl fmt::Display for Need {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: ", self.key())?;
-        match self {
-            Self::Ports(spec) => spec.fmt(f),
-            Self::Addresses(range) | Self::AllowFrom(range) => range.fmt(f),
-            Self::Datapath(PodPath::Socket) => f.write_str("socket"),
-            Self::Datapath(PodPath::Packet) => f.write_str("packet"),
         }
     }
 }

@@ -1,13 +1,16 @@
 //! The whole cluster at one moment, cut down to what its checks need.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
-
-use ipnet::IpNet;
-use kube::core::Expression;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
 use super::{
+    egress::{EgressPolicy, Exemptions},
     report::Report,
-    rules::{Namespace, Protocol, Rule, Selector, ServiceName, Source, TargetPort},
+    rules::{Namespace, Rule, Selector, ServiceName, Source},
+    scheduling::{NodeFilter, NodeTraits},
     view::{Node, Pod, Service},
 };
 
@@ -18,10 +21,39 @@ pub(crate) struct Census {
     /// Those that the rules name, and that exist.
     pub services: BTreeMap<ServiceName, Arc<Service>>,
     pub daemon_sets: Vec<DaemonSet>,
+    /// The DaemonSets whose pods are all on nodes where no loader can run. See [`Self::confine`].
+    pub out_of_reach: Vec<DaemonSet>,
     pub policies: Vec<EgressPolicy>,
+    pub sidecars: BTreeMap<Workload, Exemptions>,
+    /// The namespaces in which Pod Security rejects hostPorts. They are read only if the release strips.
+    pub restricted: BTreeSet<Namespace>,
+    pub has_cilium: bool,
+    /// Whether the cluster has another release of the chart than the one in question.
+    pub has_other_release: bool,
 }
 
 impl Census {
+    /// Leaves out what runs only where no loader of these releases can, such as a twin of the agents
+    /// for Windows nodes. A pod that works there stays if a strip has reached it, or would.
+    pub(crate) fn confine(&mut self, releases: &[&NodeFilter]) {
+        let mut within = BTreeSet::new();
+        for host in self.hosts.values_mut() {
+            host.is_excluded = !releases.iter().any(|nodes| nodes.is_eligible(&host.traits));
+            let pods = host.pods.iter().filter(|_| !host.is_excluded);
+            within.extend(pods.map(|resident| resident.workload.clone()));
+        }
+        let mut beyond = BTreeSet::new();
+        for host in self.hosts.values_mut().filter(|host| host.is_excluded) {
+            host.pods.retain(|Resident { workload, pod, .. }| {
+                let is_stripped_too = within.contains(workload) || !pod.stripped.is_empty();
+                beyond.extend((!is_stripped_too).then(|| workload.clone()));
+                is_stripped_too && !pod.ips.is_empty()
+            });
+        }
+        let is_beyond = |set: &mut DaemonSet| beyond.contains(&set.template.workload);
+        self.out_of_reach = self.daemon_sets.extract_if(.., is_beyond).collect();
+    }
+
     /// `None` if it is no DaemonSet that exists.
     pub(crate) fn template_of(&self, workload: &Workload) -> Option<&Resident> {
         let mut templates = self.daemon_sets.iter().map(|it| &it.template);
@@ -37,16 +69,32 @@ impl Census {
     }
 }
 
-/// A node, with those of its pods that have a hostPort or that a rule selects.
+/// A node, with those of its pods that have or had a hostPort, or that a rule selects.
 #[derive(Default)]
 pub(crate) struct Host {
     pub node: Node,
+    pub traits: NodeTraits,
+    /// Whether no loader can run there.
+    pub is_excluded: bool,
     pub pods: Vec<Resident>,
     /// Whether the release in question has a loader's pod there.
     pub has_loader: bool,
 }
 
+impl Host {
+    pub(crate) fn has_pod_of(&self, workload: &Workload) -> bool {
+        self.pods.iter().any(|pod| pod.workload == *workload)
+    }
+
+    /// Whether a DaemonSet has a pod here, or should have and could be served.
+    pub(crate) fn is_meant_for(&self, set: &DaemonSet) -> bool {
+        self.has_pod_of(&set.template.workload)
+            || (!self.is_excluded && set.nodes.schedules_on(&self.traits))
+    }
+}
+
 /// A pod, with its place in the cluster.
+#[derive(Clone)]
 pub(crate) struct Resident {
     pub workload: Workload,
     pub pod: Arc<Pod>,
@@ -78,11 +126,13 @@ impl fmt::Display for Workload {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct DaemonSet {
     /// Its pod template.
     pub template: Resident,
     /// `None` if it is empty or malformed, which the API server does not admit.
     pub selector: Option<Selector>,
+    pub nodes: NodeFilter,
     /// How many nodes should run one of its pods.
     pub desired: usize,
     /// Set if its pods are our loaders.
@@ -100,6 +150,7 @@ pub(crate) struct Loaders {
     pub config_map: String,
     /// Whether they have `--observe`, whatever the rules say.
     pub observe: bool,
+    pub nodes: NodeFilter,
     /// How many nodes should run one.
     pub desired: usize,
 }
@@ -121,38 +172,4 @@ pub(crate) struct Lease {
     pub age_seconds: Option<u64>,
     /// Or why it cannot be read.
     pub report: Result<Report, String>,
-}
-
-/// A NetworkPolicy that limits what pods may dial.
-pub(crate) struct EgressPolicy {
-    pub namespace: Namespace,
-    pub name: String,
-    pub pods: Vec<Expression>,
-    pub allowances: Vec<Allowance>,
-}
-
-/// An empty list allows everything.
-pub(crate) struct Allowance {
-    pub peers: Vec<Peer>,
-    pub ports: Vec<PortRange>,
-}
-
-pub(crate) enum Peer {
-    Block {
-        range: IpNet,
-        except: Vec<IpNet>,
-    },
-    Pods {
-        /// `None` for the policy's own.
-        namespaces: Option<Vec<Expression>>,
-        pods: Vec<Expression>,
-    },
-}
-
-pub(crate) struct PortRange {
-    /// `None` for SCTP.
-    pub protocol: Option<Protocol>,
-    /// `None` for every port.
-    pub first: Option<TargetPort>,
-    pub last: Option<u16>,
 }

@@ -3,12 +3,15 @@
 pub(crate) mod callers;
 pub(crate) mod census;
 pub(crate) mod checkpoint;
+pub(crate) mod egress;
 pub(crate) mod plan;
 pub(crate) mod reason;
 pub(crate) mod relation;
+pub(crate) mod release;
 pub(crate) mod report;
 pub(crate) mod rules;
 pub(crate) mod sandbox;
+pub(crate) mod scheduling;
 pub(crate) mod status;
 pub(crate) mod stripped;
 pub(crate) mod view;

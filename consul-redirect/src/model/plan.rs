@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     reason::Reason,
-    rules::{PodPath, Protocol, RuleName},
+    rules::{PodPath, PortSpec, Protocol, RuleName},
     sandbox::{Binding, Veth},
 };
 
@@ -90,6 +90,15 @@ impl Plan {
             .binary_search_by_key(frontend, |entry| entry.frontend)
             .ok()?;
         self.entries.get(index)
+    }
+
+    /// Whether a rule has a port on this node, and does more than observe it.
+    pub(crate) fn enforces(&self, rule: &RuleName, spec: &PortSpec) -> bool {
+        self.entries.iter().any(|entry| {
+            let Frontend { address, protocol } = entry.frontend;
+            (&entry.rule, address.port(), protocol) == (rule, spec.port, spec.protocol)
+                && !entry.observe
+        })
     }
 
     pub(crate) fn backends(&self) -> impl Iterator<Item = &Backend> {

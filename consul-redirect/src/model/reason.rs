@@ -69,6 +69,7 @@ codes! {
     NoNodeAddress = "no_node_address",
     NotNodeAddress = "not_node_address",
     TooManyFrontends = "too_many_frontends",
+    StrippedPort = "stripped_port",
 
     // The loader.
     SetUp = "set_up",

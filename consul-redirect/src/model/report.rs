@@ -4,7 +4,7 @@
 //! may change. The node judges itself, as only its release knows how grave each of its codes is.
 //! Every time is an age at the moment of writing, so no two clocks need to agree.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,10 @@ pub(crate) const LABEL: &str = "consul-redirect/daemon-set";
 
 /// A report is written when it changes, and at least this often.
 pub(crate) const PERIOD_SECONDS: u64 = 300;
+/// The same while it tells of the callers of a hostPort. Only its age shows that a node could not write.
+pub(crate) const WATCHING_PERIOD_SECONDS: u64 = 20;
+/// A frontend with no agent has callers for this long after it has refused one.
+pub(crate) const CALLED_WITHIN_SECONDS: u64 = 300;
 
 /// The name of a node's Lease. Its `holderIdentity` is the node, and its owner the loader's pod.
 pub(crate) fn lease_name(daemon_set: &str, node: &str) -> String {
@@ -65,6 +69,9 @@ pub(crate) struct ReportedFrontend {
     pub pod: Option<String>,
     /// By outcome, since the frontend was first claimed. Zeros are left out.
     pub calls: BTreeMap<String, u64>,
+    /// Whether it has no agent, and has lately refused a call for that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_refused_callers: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -86,6 +93,14 @@ impl State {
 }
 
 impl Report {
+    /// The longest time until the next is written.
+    pub(crate) fn period(&self) -> Duration {
+        Duration::from_secs(match self.host_port_callers {
+            Some(_) => WATCHING_PERIOD_SECONDS,
+            None => PERIOD_SECONDS,
+        })
+    }
+
     /// Whether it is worth a write before the next period. Counts and ages ride along, but for one
     /// that leaves zero. So does the wording of reasons, which follows unrelated pods.
     pub(crate) fn is_news_after(&self, last: &Self) -> bool {
@@ -105,6 +120,7 @@ impl Report {
                     it.observe,
                     &it.pod,
                     outcomes,
+                    it.has_refused_callers,
                 )
             })
         });

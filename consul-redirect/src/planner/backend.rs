@@ -77,6 +77,11 @@ impl<'a> Agents<'a> {
         }
     }
 
+    /// Those that the rule selects, whether or not they can serve.
+    pub(super) fn matching(&self) -> &[&'a Pod] {
+        &self.matching
+    }
+
     /// Pods of two workloads, such as a collector's agent and its gateway, are seldom both meant.
     pub(super) fn crowd(&self, rule: &RuleName) -> Option<Reason> {
         let staying = self.matching.iter().filter(|pod| !pod.terminating);

@@ -7,6 +7,7 @@ pub(crate) mod callers;
 mod facts;
 mod frontends;
 mod placement;
+mod stripped;
 #[cfg(test)]
 mod tests;
 
@@ -85,11 +86,14 @@ pub(crate) fn plan(rules: &[Rule], view: &View, facts: Facts<'_>) -> Plan {
     }
     let mut entries: Vec<_> = entries.into_values().collect();
     warnings.extend(limit_ranges(&mut entries));
-    Plan {
+    let mut plan = Plan {
         entries,
         warnings,
         bindings: placements.into_bindings(),
-    }
+    };
+    let agents = (rules.iter()).map(|(rule, agents, _)| (&rule.name, agents.matching()));
+    plan.warnings.extend(stripped::unserved(&plan, agents));
+    plan
 }
 
 /// A frontend whose ranges do not fit goes on serving the node and its pods.

@@ -93,6 +93,13 @@ fn a_failing_api_server_is_an_error_and_wait_outlasts_it() {
         }
     }
 
+    // The deadline cuts a request short, which would end in an error of its own much later.
+    for fault in [Fault::Hang, Fault::Status(429)] {
+        proxy.fail(fault);
+        let run = finish(through_proxy(STRIP).args(["--wait", "--timeout=1"]));
+        assert_says(&error_alone(run), &["no whole answer in time"]);
+    }
+
     proxy.fail(Fault::Hang);
     let waiting = Process::spawn(through_proxy(CHECKS[1]).arg("--wait"));
     waiting.wait_for_log(&["listing daemonsets: 0 so far"]);

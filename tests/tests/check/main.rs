@@ -3,6 +3,7 @@
 mod access;
 mod derive;
 mod derive_agents;
+mod egress;
 mod rules;
 mod site;
 mod status;

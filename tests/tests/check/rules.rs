@@ -104,47 +104,6 @@ fn a_gateway_under_the_agents_selector_is_named() {
 }
 
 #[test]
-fn a_policy_that_lets_callers_reach_only_the_node_is_a_warning() {
-    const POLICIES: &str = "/apis/networking.k8s.io/v1/namespaces/default/networkpolicies";
-    let site = Site::empty();
-    let node = site.node();
-    DaemonSet::consul_clients(site.api()).pod(&node).create();
-    let allow = |name: &str, peer, ports| {
-        let egress = json!([{"to": [peer], "ports": ports}]);
-        let spec = json!({"podSelector": {}, "policyTypes": ["Egress"], "egress": egress});
-        site.api()
-            .create(POLICIES, &json!({"metadata": {"name": name}, "spec": spec}));
-    };
-    let agents_in = |namespace| {
-        json!({
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
-            "podSelector": {"matchLabels": {"component": "client"}},
-        })
-    };
-    let found =
-        |datapath| site.found(&["check", "rules", "--port=8500,8502", "--datapath", datapath]);
-
-    allow(
-        "nodes",
-        json!({"ipBlock": {"cidr": format!("{}/32", node.ip())}}),
-        json!([{"port": 8500}]),
-    );
-    assert_eq!(found("socket"), ["network_policy"]);
-    assert_eq!(found("packet"), NOTHING);
-
-    allow("other-namespace", agents_in("default"), json!([]));
-    allow("other-port", agents_in("consul"), json!([{"port": 8502}]));
-    assert_eq!(found("socket"), ["network_policy"]);
-
-    allow(
-        "agents",
-        agents_in("consul"),
-        json!([{"port": 8000, "endPort": 8500}]),
-    );
-    assert_eq!(found("socket"), NOTHING);
-}
-
-#[test]
 fn after_the_strip_an_upgrade_may_not_drop_what_the_installed_rules_serve() {
     let site = Site::empty();
     site.node().agent().create();

@@ -4,9 +4,9 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use lab::installed::{DaemonSet, Redirector, host_ports};
-use lab::{Process, Reached, assert_says, eventually, json, wait_until};
+use lab::{Fault, FaultProxy, Process, Reached, assert_says, eventually, json, wait_until};
 
-use crate::site::{Migration, NOTHING, SOUND, STRIP, Site, values};
+use crate::site::{Migration, NOTHING, SOUND, STRIP, Site, config, values};
 
 #[test]
 fn the_documented_command_says_yes_only_after_a_minute_of_watching() {
@@ -125,8 +125,11 @@ fn a_caller_that_only_host_port_serves_is_named_with_values_that_serve_it() {
     let text = site.refusal(STRIP);
     assert_says(
         &text,
-        &[node.name(), &format!("`allowFrom: {}/32`", outside.ip())],
+        &[node.name(), &format!("`allowFrom: [{}/32]`", outside.ip())],
     );
+    let advice = text.split('`').nth(1).unwrap();
+    let pasted = SOUND.replace("name:", &format!("{advice}, name:"));
+    site.run(&["validate", &config(&pasted)]).ok();
     redirector.store(values(&text));
     redirector.mount(values(&text));
     wait_until("the check to pass", || site.verdict(STRIP)["safe"] == true);
@@ -199,6 +202,61 @@ fn a_lease_that_cannot_be_believed_is_no_yes() {
     assert_fails("!no_report", "has written no report");
     api.delete(&path);
     assert_fails("!no_report", "has written no report");
+}
+
+#[test]
+fn a_report_from_before_an_outage_is_no_yes() {
+    let site = Site::empty();
+    let Migration {
+        nodes: [node, _], ..
+    } = site.migration();
+    // Each write has a new connection. The watches keep theirs, so the loader stays ready.
+    let rule = format!("OUTPUT -p tcp --syn --dport {} -j DROP", lab::API_PORT);
+    node.sh(&format!("iptables -A {rule}"));
+    let served = site.outside().dial(node.ip(), 8500);
+    assert!(matches!(served, Reached(_)), "{served:?}");
+
+    // One that saw the outage itself need not wait for the report to be old.
+    let proxy = FaultProxy::start(&site);
+    proxy.fail(Fault::Down);
+    let kubeconfig = proxy.kubeconfig_with(json!({"token": site.api().admin().token}));
+    let mut command = site.command(STRIP);
+    let waiting = Process::spawn(command.arg("--wait").env("KUBECONFIG", kubeconfig));
+    waiting.wait_for_log(&["waiting for up to", "cannot list"]);
+    sleep(Duration::from_secs(2));
+    proxy.heal();
+    waiting.wait_for_log(&["waiting for up to", "could not tell of"]);
+
+    // The other node has gone on writing.
+    let unproven = || site.verdict(STRIP)["findings"][0].take();
+    wait_until("the report to be old", || unproven()["code"] == "unproven");
+    assert_eq!(unproven()["nodes"], json!([node.name()]));
+    node.sh(&format!("iptables -D {rule}"));
+    eventually(|| site.found(STRIP), vec!["!host_port_caller".into()]);
+    assert!(waiting.is_running());
+}
+
+#[test]
+fn a_twin_for_windows_nodes_fails_no_check_and_may_not_be_stripped() {
+    let site = Site::empty();
+    let _migration = site.migration();
+    let windows = site.node();
+    let labels = json!({"metadata": {"labels": {"kubernetes.io/os": "windows"}}});
+    site.api().patch(&windows.path(), &labels);
+    // The rule selects the first, and not the second.
+    for (name, component) in [("selected", "client"), ("other", "windows")] {
+        let labels = json!({"app": "consul", "component": component, "os": "windows"});
+        let twin = DaemonSet::with_ports(site.api(), "consul", name, labels, host_ports(&[8500]));
+        twin.pod(&windows).create();
+        for command in [STRIP, &["check", "rules"], &["status", "--all"]] {
+            assert_eq!(site.found(command), NOTHING, "{name}");
+        }
+    }
+    let refusal = site.refusal(&[STRIP, &["--daemonset=consul/selected"]].concat());
+    assert_says(
+        &refusal,
+        &["no loader can run on the nodes of DaemonSet consul/selected"],
+    );
 }
 
 #[test]

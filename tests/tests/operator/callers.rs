@@ -132,7 +132,7 @@ fn each_is_named_with_values_that_serve_it_once_the_host_ports_are_gone() {
         }
         assert_says(
             &node.cli(&["status"]).ok(),
-            &["Only hostPort serves", "addresses: 127.0.0.1/32"],
+            &["Only hostPort serves", "addresses: [node, 127.0.0.1/32]"],
         );
 
         for caller in summary["callers"].as_array().unwrap() {

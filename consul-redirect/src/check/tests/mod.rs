@@ -1,6 +1,8 @@
 //! Tests of the judgements, on clusters of a few nodes that are written out as data.
 
+mod preflight;
 mod rules;
+mod status;
 mod strip;
 mod values;
 
@@ -13,7 +15,9 @@ use crate::{
     config,
     model::{
         census::{Census, DaemonSet, Host, Resident, Workload},
-        rules::{Protocol, Rule, Selector},
+        release::Release,
+        rules::{PortSpec, Protocol, Rule, Selector},
+        scheduling::{NodeFilter, NodeTraits},
         view::{ContainerPort, Node, Pod},
     },
 };
@@ -23,6 +27,19 @@ const SOUND: &str = "[{name: a, ports: [8500]}]";
 
 fn parse(yaml: &str) -> Vec<Rule> {
     config::parse(yaml).unwrap()
+}
+
+/// One with a loader on every node, that strips nothing.
+fn release(rules: &str) -> Release {
+    Release {
+        rules: parse(rules),
+        ..Release::default()
+    }
+}
+
+/// Takes in only the node with this name.
+fn only_on(node: &str) -> NodeFilter {
+    serde_json::from_value(json!({"nodeSelector": {"name": node}})).unwrap()
 }
 
 /// A pod template.
@@ -67,6 +84,13 @@ impl Template {
         self
     }
 
+    /// Stripped, with the record of that.
+    fn recorded(mut self) -> Self {
+        let ports = self.pod.ports.iter().filter_map(|port| port.host_port);
+        self.pod.stripped = ports.map(PortSpec::tcp).collect();
+        self.stripped()
+    }
+
     fn of_kind(mut self, kind: &str) -> Self {
         self.workload.kind = kind.into();
         self
@@ -84,6 +108,7 @@ impl Template {
         DaemonSet {
             template: self.resident(self.pod.clone()),
             selector: Selector::from_labels(&self.pod.labels).ok(),
+            nodes: NodeFilter::default(),
             desired,
             loaders: None,
         }
@@ -99,8 +124,12 @@ fn census(nodes: &[&[&Template]]) -> Census {
                 internal: vec![IpAddr::from([10, 0, 0, number])],
                 ..Node::default()
             },
-            pods: Vec::new(),
+            traits: NodeTraits {
+                labels: [("name".into(), format!("n{number}"))].into(),
+                ..NodeTraits::default()
+            },
             has_loader: true,
+            ..Host::default()
         };
         for (index, template) in (1..).zip(*templates) {
             let name = format!("{}-{number}", template.workload.name);

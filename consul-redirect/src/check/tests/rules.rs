@@ -1,23 +1,31 @@
 use std::sync::Arc;
 
-use super::{NOTHING, SOUND, census, clients, found, parse, template};
+use super::{NOTHING, SOUND, census, clients, found, parse, release, template};
 use crate::{
-    check,
+    check::{self, Verdict},
     model::{
         census::Census,
-        rules::{Protocol, TargetPort},
+        release::Release,
+        rules::{Protocol, Rule, TargetPort},
         view::{Service, ServicePort},
     },
 };
 
+fn first_install(rules: &[Rule], census: &Census, is_hook: bool) -> Verdict {
+    let next = Release {
+        rules: rules.to_vec(),
+        ..Release::default()
+    };
+    check::rules([&Release::default(), &next], census, is_hook)
+}
+
 fn judged(rules: &str, census: &Census) -> Vec<String> {
-    found(&check::rules(&parse(rules), &[], census, false))
+    found(&first_install(&parse(rules), census, false))
 }
 
 fn by_hook(installed: &str, rules: &str, census: &Census) -> Vec<String> {
     found(&check::rules(
-        &parse(rules),
-        &parse(installed),
+        [&release(installed), &release(rules)],
         census,
         true,
     ))
@@ -37,9 +45,9 @@ fn each_mistake_is_named_and_the_amended_rules_pass() {
         ("ports: ['8500:http']", "!wrong_target n1"),
     ] {
         let rules = parse(&format!("[{{name: a, {fields}}}]"));
-        let verdict = check::rules(&rules, &[], &census, false);
+        let verdict = first_install(&rules, &census, false);
         assert_eq!(found(&verdict)[0], expected, "{fields}");
-        let again = check::rules(&verdict.rules.unwrap(), &[], &census, false);
+        let again = first_install(&verdict.rules.unwrap(), &census, false);
         assert_eq!(found(&again), NOTHING, "{fields}");
     }
 }
@@ -211,7 +219,7 @@ fn a_host_port_that_the_template_has_lost_does_not_take_over() {
 fn many_nodes_and_causes_fit_a_screen() {
     let agents = template("consul", "client", &Vec::from_iter(8500..8520));
     let census = census(&[&[&agents][..]; 200]);
-    let text = check::rules(&parse(SOUND), &[], &census, false).to_string();
+    let text = first_install(&parse(SOUND), &census, false).to_string();
     assert!(text.lines().count() <= 40, "{text}");
     assert!(text.contains("on 200 nodes: n1, n10, n100 and 197 more"));
     assert!(text.contains("Not shown: 13 more FAIL"), "{text}");
@@ -232,7 +240,7 @@ fn the_hook_passes_before_the_agents_exist_unless_it_would_take_a_port() {
 fn two_workloads_under_one_selector_fail_only_where_they_share_a_node() {
     let gateway = template("consul", "gateway", &[]).of_kind("Deployment");
     let wide = parse("[{name: a, ports: [8500], selector: app=consul}]");
-    let judged = |census| check::rules(&wide, &[], census, true);
+    let judged = |census| first_install(&wide, census, true);
     let [apart, together] = [
         census(&[&[&clients()], &[&gateway]]),
         census(&[&[&clients(), &gateway]]),
@@ -247,8 +255,8 @@ fn two_workloads_under_one_selector_fail_only_where_they_share_a_node() {
 #[test]
 fn a_daemon_set_that_no_rule_selects_is_told_to_keep_its_host_ports() {
     let census = census(&[&[&clients(), &template("datadog", "agent", &[8126])]]);
-    let verdict = check::rules(&parse(SOUND), &[], &census, false);
+    let verdict = first_install(&parse(SOUND), &census, false);
     assert_eq!(found(&verdict), NOTHING);
-    let line = "Keep:    the hostPorts of DaemonSet datadog/agent, which no rule selects";
+    let line = "Keep:    the hostPorts of DaemonSet datadog/agent, which no rule serves";
     assert!(verdict.to_string().contains(line), "{verdict}");
 }

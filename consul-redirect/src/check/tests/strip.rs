@@ -2,34 +2,29 @@ use std::sync::Arc;
 
 use serde_json::{Value, from_value, json};
 
-use super::{NOTHING, SOUND, census, clients, found, parse, template};
+use super::{NOTHING, SOUND, census, clients, found, only_on, parse, release, template};
 use crate::{
     check::{self, Tolerance, Verdict},
     model::{
         census::{Census, Lease, Loaders, Reports, Workload},
         rules::digest,
+        scheduling::NodeFilter,
         view::Pod,
     },
 };
 
-const STRICT: Tolerance = Tolerance {
-    min_window_seconds: 60,
-    recent_seconds: 3600,
-    accepts_unproven: false,
-};
-
 /// Two nodes, of which only `n1` has an agent and a loader.
-struct Scene {
-    census: Census,
+pub(super) struct Scene {
+    pub census: Census,
     meant: Vec<Workload>,
-    pod: Option<Pod>,
+    pub pod: Option<Pod>,
     owner: &'static str,
     age_seconds: Option<u64>,
-    report: Value,
+    pub report: Value,
     tolerance: Tolerance,
 }
 
-fn loaders() -> Loaders {
+pub(super) fn loaders() -> Loaders {
     Loaders {
         namespace: "ours".parse().unwrap(),
         daemon_set: "ds".into(),
@@ -37,25 +32,26 @@ fn loaders() -> Loaders {
         selector: "app=ours".parse().unwrap(),
         config_map: "ds".into(),
         observe: false,
+        nodes: NodeFilter::default(),
         desired: 1,
     }
 }
 
-fn frontend(port: u16) -> Value {
+pub(super) fn frontend(port: u16) -> Value {
     json!({"address": format!("10.0.0.1:{port}"), "protocol": "tcp"})
 }
 
-fn finding(code: &str, severity: &str) -> Value {
+pub(super) fn finding(code: &str, severity: &str) -> Value {
     json!([{"frontend": frontend(8500), "severity": severity, "code": code, "message": "m", "fix": "f"}])
 }
 
-fn caller(idle_seconds: u64, needs: Value) -> Value {
+pub(super) fn caller(idle_seconds: u64, needs: Value) -> Value {
     json!([{"source": "10.0.0.2", "dialled": frontend(8500), "rule": "a", "calls": 2,
         "idle_seconds": idle_seconds, "needs": needs}])
 }
 
 impl Scene {
-    fn sound() -> Self {
+    pub(super) fn sound() -> Self {
         Self {
             census: census(&[&[&clients()], &[]]),
             meant: Vec::new(),
@@ -65,7 +61,7 @@ impl Scene {
                 ..Pod::default()
             }),
             owner: "current",
-            age_seconds: Some(300),
+            age_seconds: Some(30),
             report: json!({
                 "version": "9", "node": "n1", "rules": digest(&parse(SOUND)), "ready": true,
                 "findings": [], "unlisted_frontends": 0, "of_a_later_release": 1,
@@ -73,21 +69,21 @@ impl Scene {
                     "state": "redirected", "pod": "consul/client-1", "calls": {"redirected": 5}}],
                 "host_port_callers": {"window_seconds": 60, "served_calls": 5, "blind": null, "callers": []},
             }),
-            tolerance: STRICT,
+            tolerance: Tolerance::default(),
         }
     }
 
-    fn with(edit: impl FnOnce(&mut Self)) -> Self {
+    pub(super) fn with(edit: impl FnOnce(&mut Self)) -> Self {
         let mut scene = Self::sound();
         edit(&mut scene);
         scene
     }
 
-    fn reporting(pointer: &str, value: Value) -> Self {
+    pub(super) fn reporting(pointer: &str, value: Value) -> Self {
         Self::with(|it| *it.report.pointer_mut(pointer).unwrap() = value)
     }
 
-    fn reports(&self) -> Reports {
+    pub(super) fn reports(&self) -> Reports {
         let lease = Lease {
             holder: "n1".into(),
             owners: vec![self.owner.into()],
@@ -104,12 +100,16 @@ impl Scene {
     fn verdict(&self) -> Verdict {
         let cluster = (&self.census, &self.reports());
         check::strip(
-            &parse(SOUND),
+            &release(SOUND),
             &self.meant,
             &loaders(),
             cluster,
             self.tolerance,
         )
+    }
+
+    pub(super) fn status(&self) -> Verdict {
+        check::status(&release(SOUND), &loaders(), (&self.census, &self.reports()))
     }
 
     fn found(&self) -> Vec<String> {
@@ -134,7 +134,7 @@ fn a_short_window_fails_while_the_agent_has_a_host_port() {
     scene.tolerance.min_window_seconds = 59;
     assert_eq!(scene.found(), NOTHING);
 
-    scene.tolerance = STRICT;
+    scene.tolerance = Tolerance::default();
     scene.census = census(&[&[&clients().stripped()]]);
     assert_eq!(scene.found(), NOTHING);
 }
@@ -167,7 +167,7 @@ fn only_a_fresh_report_of_the_current_ready_pod_counts() {
     ] {
         let expected = [format!("!{code} n1")];
         assert_eq!(scene.found(), expected);
-        assert!(!check::status(&loaders(), &scene.reports()).safe, "{code}");
+        assert!(!scene.status().safe, "{code}");
     }
 }
 
@@ -238,7 +238,7 @@ fn a_blind_node_can_be_accepted_and_one_that_is_not_watching_cannot() {
 }
 
 #[test]
-fn a_recent_caller_fails_with_the_values_that_serve_it() {
+fn a_caller_fails_with_the_values_that_serve_it_however_long_it_was_idle() {
     let needs =
         json!([{"allowFrom": "10.0.0.2/32"}, {"addresses": "10.1.0.1/32"}, {"datapath": "packet"}]);
     let calling =
@@ -248,9 +248,24 @@ fn a_recent_caller_fails_with_the_values_that_serve_it() {
     let amended = "[{name: a, ports: [8500], addresses: [node, 10.1.0.1], allowFrom: [10.0.0.2], datapath: packet}]";
     assert_eq!(verdict.rules, Some(parse(amended)));
 
-    let verdict = calling(3601).verdict();
+    let advice = "set `addresses: [node, 10.1.0.1/32]` and `allowFrom: [10.0.0.2/32]` and `datapath: packet` in rule a";
+    assert!(verdict.to_string().contains(advice), "{verdict}");
+
+    let mut scene = calling(500_000);
+    assert_eq!(scene.found(), ["!host_port_caller n1"]);
+    scene.tolerance.recent_seconds = Some(3600);
+    let verdict = scene.verdict();
     assert_eq!(found(&verdict), ["host_port_caller n1"]);
     assert_eq!(verdict.rules, None);
+}
+
+#[test]
+fn old_evidence_proves_nothing_and_cannot_be_accepted() {
+    let mut scene = Scene::with(|it| it.age_seconds = Some(31));
+    scene.tolerance.accepts_unproven = true;
+    assert_eq!(scene.found(), ["!unproven n1"]);
+    scene.census = census(&[&[&clients().stripped()]]);
+    assert_eq!(scene.found(), NOTHING);
 }
 
 #[test]
@@ -292,17 +307,43 @@ fn a_cluster_with_no_agent_proves_nothing() {
 }
 
 #[test]
-fn status_fails_for_a_missing_agent_only_if_the_rule_serves_nowhere() {
-    let mut scene = Scene::reporting("/findings", finding("no_pod_matches", "failure"));
-    let status = |scene: &Scene| found(&check::status(&loaders(), &scene.reports()));
-    let mut serving = scene.report["frontends"][0].clone();
-    scene.report["frontends"][0]["state"] = json!("refused");
-    assert_eq!(status(&scene), ["!no_pod_matches n1"]);
+fn agents_that_were_never_admitted_have_nothing_to_lose_unless_a_caller_is_known() {
+    let mut scene = Scene::reporting("/host_port_callers/window_seconds", json!(0));
+    scene.census = census(&[&[]]);
+    scene.census.daemon_sets.push(clients().daemon_set(1));
+    scene.meant = vec![clients().workload];
+    scene.report["findings"] = finding("no_pod_matches", "failure");
+    assert_eq!(scene.found(), NOTHING);
 
-    serving["address"] = frontend(8501)["address"].take();
-    scene.report["frontends"]
-        .as_array_mut()
-        .unwrap()
-        .push(serving);
-    assert_eq!(status(&scene), ["no_pod_matches n1"]);
+    scene.report["host_port_callers"]["callers"] = caller(5, json!([]));
+    assert_eq!(scene.found(), ["!host_port_caller n1"]);
+}
+
+#[test]
+fn a_node_that_the_agents_do_not_run_on_needs_no_loader() {
+    let mut scene = Scene::with(|it| it.census.daemon_sets[0].desired = 2);
+    scene.census.daemon_sets[0].nodes = only_on("n1");
+    assert_eq!(scene.found(), NOTHING);
+}
+
+#[test]
+fn only_a_twin_for_other_nodes_is_left_out_where_no_loader_can_run() {
+    let mut twin = clients();
+    twin.workload.name = "windows".into();
+    let on_windows = |pod| {
+        let mut scene = Scene::with(|it| it.census = census(&[&[&clients()], &[pod]]));
+        let labels = &mut scene.census.hosts.get_mut("n2").unwrap().traits.labels;
+        labels.insert("kubernetes.io/os".into(), "windows".into());
+        scene.census.confine(&[&NodeFilter::default()]);
+        scene
+    };
+    let mut scene = on_windows(&twin);
+    assert_eq!(scene.found(), NOTHING);
+    let kept = "Keep:    the hostPorts of DaemonSet consul/windows";
+    assert!(scene.verdict().to_string().contains(kept));
+    scene.meant = vec![twin.workload.clone()];
+    assert_eq!(scene.found(), ["!no_loader"]);
+
+    let same = clients();
+    assert_eq!(on_windows(&same).found(), ["!no_loader n2"]);
 }

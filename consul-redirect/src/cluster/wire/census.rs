@@ -2,22 +2,18 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use ipnet::IpNet;
 use k8s_openapi::{
-    apimachinery::pkg::{
-        apis::meta::v1::{LabelSelector, MicroTime, Time},
-        util::intstr::IntOrString,
-    },
+    apimachinery::pkg::apis::meta::v1::{LabelSelector, MicroTime, Time},
     jiff::Timestamp,
 };
-use kube::core::Expression;
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Owner, Pod, PodSpec, PodStatus, Resource, Unread, protocol};
+use super::{Node, Owner, Pod, PodSpec, PodStatus, Resource, Unread, protocol};
 use crate::model::{
-    census::{self, Loaders, Resident, Workload},
+    census::{self, Host, Loaders, Resident, Workload},
     report,
-    rules::{Namespace, Selector, TargetPort},
+    rules::{self, Selector},
+    scheduling::{NodeFilter, NodeTraits},
 };
 
 sparse! {
@@ -25,7 +21,8 @@ sparse! {
     pub(crate) struct DaemonSetStatus { desired_number_scheduled: usize }
     struct Template { metadata: super::Metadata, spec: serde_json::Value }
 
-    pub(crate) struct ConfigMap { pub data: BTreeMap<String, String> }
+    pub(crate) struct ConfigMap { pub metadata: Notes, pub data: BTreeMap<String, String> }
+    pub(crate) struct Notes { pub annotations: BTreeMap<String, String> }
 
     pub(crate) struct Lease { metadata: LeaseMetadata, spec: LeaseSpec }
     struct LeaseMetadata {
@@ -38,23 +35,33 @@ sparse! {
     struct Fields { #[serde(rename = "f:metadata")] metadata: MetadataFields }
     struct MetadataFields { #[serde(rename = "f:annotations")] annotations: BTreeMap<String, IgnoredAny> }
     struct LeaseSpec { holder_identity: String, renew_time: Option<MicroTime> }
-
-    pub(crate) struct PolicySpec { pod_selector: LabelSelector, policy_types: Vec<String>, egress: Vec<Egress> }
-    struct Egress { to: Vec<Peer>, ports: Vec<PolicyPort> }
-    struct Peer {
-        ip_block: Option<Block>,
-        namespace_selector: Option<LabelSelector>,
-        pod_selector: LabelSelector,
-    }
-    struct Block { cidr: String, except: Vec<String> }
-    struct PolicyPort { protocol: Option<String>, port: Option<IntOrString>, end_port: Option<u16> }
 }
 
 pub(crate) type DaemonSet = Resource<DaemonSetSpec, DaemonSetStatus>;
-pub(crate) type Policy = Resource<PolicySpec, Unread>;
+pub(crate) type Namespace = Resource<Unread, Unread>;
 
-fn requirements(selector: LabelSelector) -> Vec<Expression> {
-    kube::core::Selector::try_from(selector).map_or(Vec::new(), Vec::from_iter)
+impl Namespace {
+    /// Its name, if Pod Security rejects hostPorts in it.
+    pub(crate) fn into_restricted(self) -> Option<rules::Namespace> {
+        let level = (self.metadata.labels).get("pod-security.kubernetes.io/enforce")?;
+        let name = self.metadata.name.parse().ok();
+        name.filter(|_| matches!(level.as_str(), "baseline" | "restricted"))
+    }
+}
+
+impl Node {
+    pub(crate) fn into_host(mut self) -> Host {
+        let traits = NodeTraits {
+            name: self.metadata.name.clone(),
+            labels: std::mem::take(&mut self.metadata.labels),
+            taints: self.spec.taints.clone(),
+        };
+        Host {
+            traits,
+            node: self.into(),
+            ..Host::default()
+        }
+    }
 }
 
 impl Pod {
@@ -90,6 +97,7 @@ impl DaemonSet {
         let loaders = selector.clone().and_then(|selector| {
             template.loaders(namespace.parse().ok()?, &name, selector, desired)
         });
+        let nodes = NodeFilter::deserialize(&template.spec).ok()?;
         let owner = Owner {
             kind: Workload::DAEMON_SET.to_owned(),
             name,
@@ -108,6 +116,7 @@ impl DaemonSet {
         Some(census::DaemonSet {
             template: pod.into_resident()?.1,
             selector,
+            nodes,
             desired,
             loaders,
         })
@@ -118,7 +127,7 @@ impl Template {
     /// `None` unless this is the chart's template of a loader.
     fn loaders(
         &self,
-        namespace: Namespace,
+        namespace: rules::Namespace,
         daemon_set: &str,
         selector: Selector,
         desired: usize,
@@ -141,6 +150,7 @@ impl Template {
             selector,
             config_map: rules["configMap"]["name"].as_str()?.to_owned(),
             observe: args.any(|arg| arg == "--observe"),
+            nodes: NodeFilter::deserialize(&self.spec).ok()?,
             desired,
         })
     }
@@ -168,52 +178,6 @@ impl Lease {
             report,
         };
         (metadata.name, lease)
-    }
-}
-
-impl Policy {
-    /// `None` if it does not limit egress.
-    pub(crate) fn into_model(self) -> Option<census::EgressPolicy> {
-        let Self { metadata, spec, .. } = self;
-        spec.policy_types.iter().find(|kind| *kind == "Egress")?;
-        let allowances = spec.egress.into_iter().map(|egress| census::Allowance {
-            peers: egress.to.into_iter().map(Peer::into_model).collect(),
-            ports: Vec::from_iter(egress.ports.into_iter().map(PolicyPort::into_model)),
-        });
-        Some(census::EgressPolicy {
-            namespace: metadata.namespace.parse().ok()?,
-            name: metadata.name,
-            pods: requirements(spec.pod_selector),
-            allowances: allowances.collect(),
-        })
-    }
-}
-
-impl Peer {
-    fn into_model(self) -> census::Peer {
-        match self.ip_block {
-            Some(Block { cidr, except }) => census::Peer::Block {
-                range: cidr.parse::<IpNet>().unwrap_or_default(),
-                except: except.iter().filter_map(|it| it.parse().ok()).collect(),
-            },
-            None => census::Peer::Pods {
-                namespaces: self.namespace_selector.map(requirements),
-                pods: requirements(self.pod_selector),
-            },
-        }
-    }
-}
-
-impl PolicyPort {
-    fn into_model(self) -> census::PortRange {
-        census::PortRange {
-            protocol: protocol(self.protocol.as_deref()),
-            first: self.port.map(|port| match port {
-                IntOrString::Int(number) => TargetPort::Number(number.try_into().unwrap_or(0)),
-                IntOrString::String(name) => TargetPort::Name(name),
-            }),
-            last: self.end_port,
-        }
     }
 }
 

@@ -10,6 +10,7 @@ use serde::Deserialize;
 
 use crate::model::{
     rules::{Labels, Protocol, TargetPort},
+    scheduling::Taint,
     stripped, view as objects,
 };
 
@@ -23,8 +24,10 @@ macro_rules! sparse {
 }
 
 mod census;
+mod egress;
 
-pub(super) use census::{ConfigMap, DaemonSet, Lease, Policy};
+pub(super) use census::{ConfigMap, DaemonSet, Lease, Namespace};
+pub(super) use egress::{CiliumPolicy, Policy};
 
 #[derive(Deserialize)]
 pub(crate) struct Resource<Spec, Status> {
@@ -56,11 +59,20 @@ sparse! {
         mirror_of: Option<String>,
         #[serde(rename = "consul-redirect/host-ports")]
         stripped: String,
+        #[serde(rename = "consul.hashicorp.com/transparent-proxy-exclude-outbound-cidrs")]
+        consul_ranges: String,
+        #[serde(rename = "consul.hashicorp.com/transparent-proxy-exclude-outbound-ports")]
+        consul_ports: String,
+        #[serde(rename = "traffic.sidecar.istio.io/excludeOutboundIPRanges")]
+        istio_ranges: String,
+        #[serde(rename = "traffic.sidecar.istio.io/excludeOutboundPorts")]
+        istio_ports: String,
+        #[serde(rename = "traffic.sidecar.istio.io/includeOutboundIPRanges")]
+        istio_captured: String,
     }
     pub(crate) struct Unread {}
 
     pub(crate) struct NodeSpec { taints: Vec<Taint> }
-    struct Taint { key: String }
     pub(crate) struct NodeStatus { addresses: Vec<NodeAddress> }
     struct NodeAddress { r#type: String, address: String }
 

@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::*;
 use crate::{
     model::{
-        callers::Residents, checkpoint::Uptime, plan::Frontend, rules::Protocol,
+        callers::Need, callers::Residents, checkpoint::Uptime, plan::Frontend, rules::Protocol,
         view::ContainerPort,
     },
     planner::{
@@ -69,7 +69,11 @@ fn tally([source, dialled, reached]: [&str; 3], before: &Setting, after: &Settin
 /// Of the one caller, if there is one.
 fn needs(tally: &Tally) -> Option<Vec<String>> {
     let caller = tally.callers().pop()?;
-    Some(caller.needs.iter().map(ToString::to_string).collect())
+    let line = |need: &Need| {
+        let value = &serde_json::json!(need)[need.key()];
+        format!("{}: {}", need.key(), value.as_str().unwrap())
+    };
+    Some(caller.needs.iter().map(line).collect())
 }
 
 #[test]

@@ -1,0 +1,175 @@
+use serde_json::json;
+
+use super::{
+    NOTHING, SOUND, census, clients, found, only_on, release,
+    strip::{Scene, caller, loaders},
+    template,
+};
+use crate::{
+    check::{self, Tolerance},
+    model::{
+        census::{Census, Reports},
+        release::{Release, Stripping},
+        scheduling::NodeFilter,
+    },
+};
+
+fn judged(installed: &Release, next: &Release, census: &Census) -> Vec<String> {
+    let cluster = (census, &Reports::default());
+    found(&check::preflight(
+        [installed, next],
+        None,
+        cluster,
+        Tolerance::default(),
+    ))
+}
+
+fn stripping(stripping: Stripping) -> Release {
+    Release {
+        stripping,
+        ..release(SOUND)
+    }
+}
+
+fn canary(release: &Release) -> Release {
+    Release {
+        nodes: only_on("n1"),
+        ..release.clone()
+    }
+}
+
+/// Two nodes whose agents lost their hostPorts at admission, under Pod Security.
+fn stripped_at_admission() -> Census {
+    let mut census = census(&[&[&clients().recorded()][..]; 2]);
+    census.daemon_sets = vec![clients().daemon_set(2)];
+    census.restricted.insert("consul".parse().unwrap());
+    census
+}
+
+#[test]
+fn a_release_may_leave_a_node_only_while_its_agent_has_a_host_port() {
+    let (sound, none) = (release(SOUND), Release::default());
+    for (agent, by_canary, by_removal) in [
+        (clients(), &[][..], &[][..]),
+        (clients().stripped(), &["!cut_off n2"], &["!cut_off n1 n2"]),
+        (clients().recorded(), &["!cut_off n2"], &["!cut_off n1 n2"]),
+    ] {
+        let census = census(&[&[&agent][..]; 2]);
+        assert_eq!(judged(&sound, &sound, &census), NOTHING);
+        assert_eq!(judged(&sound, &canary(&sound), &census), by_canary);
+        assert_eq!(judged(&sound, &none, &census), by_removal);
+    }
+}
+
+#[test]
+fn an_agent_that_is_away_relies_on_the_release_too() {
+    let mut census = census(&[&[]]);
+    census.daemon_sets.push(clients().stripped().daemon_set(1));
+    let removal = judged(&release(SOUND), &Release::default(), &census);
+    assert_eq!(removal, ["!cut_off n1"]);
+}
+
+#[test]
+fn a_template_that_has_its_host_ports_does_not_stand_for_its_pods() {
+    let mut census = stripped_at_admission();
+    census.restricted.clear();
+    let never = stripping(Stripping::Never);
+    assert_eq!(
+        judged(&stripping(Stripping::Auto), &never, &census),
+        NOTHING
+    );
+    assert_eq!(
+        judged(&never, &Release::default(), &census),
+        ["!cut_off n1 n2"]
+    );
+}
+
+#[test]
+fn the_policy_may_not_stop_stripping_where_pod_security_would_reject_the_pods() {
+    let (auto, never) = (stripping(Stripping::Auto), stripping(Stripping::Never));
+    let census = stripped_at_admission();
+    assert_eq!(judged(&auto, &auto, &census), NOTHING);
+    assert_eq!(judged(&auto, &never, &census), ["!pods_rejected"]);
+    assert_eq!(judged(&never, &never, &census), ["pods_rejected"]);
+}
+
+#[test]
+fn always_ends_only_by_never_once_it_has_stripped_a_pod() {
+    let [always, auto, never] =
+        [Stripping::Always, Stripping::Auto, Stripping::Never].map(stripping);
+    assert_eq!(judged(&always, &auto, &census(&[&[&clients()]])), NOTHING);
+    let mut census = stripped_at_admission();
+    census.restricted.clear();
+    assert_eq!(judged(&always, &auto, &census), ["!pods_rejected"]);
+    assert_eq!(judged(&always, &never, &census), NOTHING);
+}
+
+#[test]
+fn the_policy_may_not_strip_a_pod_whose_node_gets_no_loader() {
+    let mut census = stripped_at_admission();
+    census.hosts.values_mut().for_each(|host| host.pods.clear());
+    let (auto, none) = (stripping(Stripping::Auto), Release::default());
+    assert_eq!(judged(&none, &auto, &census), NOTHING);
+    assert_eq!(
+        judged(&none, &canary(&auto), &census),
+        ["!stripped_port n2"]
+    );
+}
+
+#[test]
+fn a_change_that_mends_nothing_and_harms_nobody_passes_with_a_warning() {
+    let census = census(&[&[&template("consul", "client", &[8500, 8501]).recorded()]]);
+    let sound = release(SOUND);
+    assert_eq!(judged(&sound, &sound, &census), ["stripped_port n1"]);
+
+    let verdict = check::rules([&sound, &sound], &census, false);
+    assert_eq!(found(&verdict), ["!stripped_port n1"]);
+    let amended = Release {
+        rules: verdict.rules.unwrap(),
+        ..sound.clone()
+    };
+    assert_eq!(judged(&sound, &amended, &census), NOTHING);
+}
+
+#[test]
+fn always_needs_a_yes_from_check_strip_while_an_agent_has_a_host_port() {
+    let (sound, always) = (release(SOUND), stripping(Stripping::Always));
+    let judged_on = |scene: &Scene| {
+        let cluster = (&scene.census, &scene.reports());
+        let releases = [&sound, &always];
+        found(&check::preflight(
+            releases,
+            Some(&loaders()),
+            cluster,
+            Tolerance::default(),
+        ))
+    };
+    assert_eq!(judged_on(&Scene::sound()), NOTHING);
+    let first_install = judged(&Release::default(), &always, &Scene::sound().census);
+    assert_eq!(first_install, ["!strip_unproven"]);
+
+    let mut scene = Scene::reporting("/host_port_callers/callers", caller(5, json!([])));
+    assert_eq!(
+        judged_on(&scene),
+        ["!strip_unproven", "!host_port_caller n1"]
+    );
+    scene.census = census(&[&[&clients().recorded()]]);
+    assert_eq!(judged_on(&scene), NOTHING);
+}
+
+#[test]
+fn always_may_not_strip_a_twin_that_no_loader_can_reach() {
+    let mut census = census(&[&[&clients()]]);
+    let labels = &mut census.hosts.get_mut("n1").unwrap().traits.labels;
+    labels.insert("kubernetes.io/os".into(), "windows".into());
+    census.confine(&[&NodeFilter::default()]);
+    let (none, always) = (Release::default(), stripping(Stripping::Always));
+    assert_eq!(
+        judged(&none, &always, &census),
+        ["!stripped_port", "no_agent"]
+    );
+
+    let windows = json!({"nodeSelector": {"kubernetes.io/os": "windows"}});
+    census.out_of_reach[0].nodes = serde_json::from_value(windows).unwrap();
+    assert_eq!(judged(&none, &always, &census), ["no_agent"]);
+}
