@@ -28,13 +28,16 @@ metadata:
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
 rules:
   - apiGroups: [""]
-    resources: [nodes, pods, services]
+    resources: [namespaces, nodes, pods, services]
     verbs: [list]
   - apiGroups: [apps]
     resources: [daemonsets]
     verbs: [list]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
+    verbs: [list]
+  - apiGroups: [cilium.io]
+    resources: [ciliumnetworkpolicies, ciliumclusterwidenetworkpolicies]
     verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -163,7 +166,13 @@ spec:
       restartPolicy: Never
       containers:
         - name: check
-          args: ["check","strip","--wait","--timeout=120","--namespace=consul-redirect","--daemonset=consul/consul-client","--release=consul-redirect"]
+          args: ["check","strip","--namespace=consul-redirect","--release=consul-redirect","--wait","--timeout=120","--daemonset=consul/consul-client"]
+          env:
+            # The loaders' flags need one to parse.
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
           resources:
             limits:
               memory: 512Mi

@@ -24,10 +24,18 @@ rules:
     selector: app=consul,component=client
     ports: [8500, 8501, 8502]
 
+# Where a MutatingAdmissionPolicy takes the hostPorts that the rules serve off the agents' pods, as they are
+# created. The DaemonSet stays as its chart wrote it. A rule that names a Service strips nothing, as its
+# selector is not known here.
+# auto:   in a namespace labelled to enforce Pod Security baseline or restricted, if the cluster has that kind.
+# always: in any namespace. While an agent still has a hostPort, the hook first needs a yes from `check strip`.
+# never:  nowhere.
+stripHostPorts: auto
+
 checks:
-  # Run `check rules` before an install or upgrade, and stop one that would do harm.
+  # Stop an install, upgrade, rollback or uninstall that would do harm.
   preflight: true
-  # How long `helm test`, which runs `check strip`, waits for a yes. Both Jobs are ended 60 s after this
+  # How long `helm test`, which runs `check strip`, waits for a yes. Each check is ended 60 s after this
   # time. Keep the sum below Helm's --timeout, five minutes by default.
   timeoutSeconds: 120
   # More flags for `check strip`, such as --daemonset=consul/consul-client or --accept-unproven. It says
@@ -44,7 +52,8 @@ checks:
 # redirects. Only this gives loaders the right to patch Nodes.
 startupTaint: ""
 
-# From Kubernetes 1.30, keep each loader to its own Lease, and to that one taint of its own Node.
+# From Kubernetes 1.30, keep each loader to its own Lease, and to that one taint of its own Node. Refuse a change
+# of the agents' DaemonSet that would cut calls off, and the deletion of this release's namespace.
 admissionPolicy: true
 
 # Run the loader only on nodes with these labels, such as a canary.

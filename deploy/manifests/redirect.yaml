@@ -19,6 +19,10 @@ metadata:
     app.kubernetes.io/name: consul-redirect
     app.kubernetes.io/instance: "consul-redirect"
     app.kubernetes.io/version: "0.3.0"
+  # What the next hook must know of the release in force. Helm keeps its own record in a Secret.
+  annotations:
+    consul-redirect/revision: "1"
+    consul-redirect/strip-host-ports: never
 data:
   rules.yaml: |
     rules:

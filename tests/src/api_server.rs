@@ -16,6 +16,12 @@ pub const API_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 pub const API_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1));
 pub const API_PORT: u16 = 6443;
 
+/// The flags with which it has MutatingAdmissionPolicy, as it does by default from Kubernetes 1.36.
+pub const MUTATING_POLICIES: &[&str] = &[
+    "--feature-gates=MutatingAdmissionPolicy=true",
+    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+];
+
 pub(crate) const ADMIN_TOKEN: &str = "admin-token";
 pub(crate) const LOADER_TOKEN: &str = "loader-token";
 

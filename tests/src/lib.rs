@@ -61,7 +61,7 @@ mod wait;
 pub mod workstation;
 
 pub use api::{Api, User, timestamp};
-pub use api_server::{API_PORT, API_V4, API_V6, ApiServer};
+pub use api_server::{API_PORT, API_V4, API_V6, ApiServer, MUTATING_POLICIES};
 pub use arch::Arch;
 pub use cgroup::Cgroup;
 pub use cni::{Cni, Shape};

@@ -19,7 +19,7 @@ pub enum Deployer {
 impl Deployer {
     /// The command of the docs that strips Consul's hostPorts, if the check passes.
     pub fn strip(self) -> String {
-        docs::commands::<3>("migrate.md", "4. Strip")[self as usize].clone()
+        docs::commands::<3>("migrate.md", "With the post-renderer")[self as usize].clone()
     }
 
     /// Like [`Self::strip`], for agents with callers from off the node.
@@ -35,7 +35,7 @@ impl Deployer {
 
     /// The command of the docs that brings them back.
     pub fn restore(self) -> String {
-        docs::commands::<4>("migrate.md", "Roll back")[self as usize].clone()
+        docs::commands::<3>("migrate.md", "From the post-renderer")[self as usize].clone()
     }
 }
 
@@ -88,6 +88,21 @@ impl Workstation {
             .replace("NEW_TAG", env!("CARGO_PKG_VERSION"))
             .replace("busybox:stable", BUSYBOX);
         finish(self.command("sh").args(["-ec", &commands]))
+    }
+
+    /// Runs the `kubectl patch` that a strip printed for its own direction, or for the way back.
+    #[track_caller]
+    pub fn mend_ports(&self, said: &str, is_way_back: bool) {
+        let mut patches = said.lines().filter(|line| line.starts_with("  kubectl "));
+        self.follow(patches.nth(is_way_back.into()).expect(said))
+            .ok();
+    }
+
+    /// Takes the docs' steps after a client-side patch has brought back hostPorts that share a number.
+    #[track_caller]
+    pub fn mend_restored_ports(&self) {
+        let [print_again] = docs::commands("migrate.md", "Ports that share a number");
+        self.mend_ports(&self.follow(&print_again).stderr, true);
     }
 
     fn command(&self, program: impl AsRef<Path>) -> Command {

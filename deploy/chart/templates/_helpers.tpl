@@ -184,3 +184,30 @@ affinity:
             {{- toYaml $eligible | nindent 12 }}
         {{- end }}
 {{- end }}
+
+{{/* Where loaders run, and their command. The hook judges these very two. */}}
+{{- define "consul-redirect.loaderNodes" -}}
+{{ include "consul-redirect.affinity" (dict "root" .) }}
+{{- with .Values.nodeSelector }}
+nodeSelector:
+  {{- range $key, $value := . }}
+  {{ $key | quote }}: {{ $value | quote }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "consul-redirect.loaderArgs" -}}
+{{- $address := ternary .Values.metrics.address "127.0.0.1" .Values.metrics.enabled -}}
+- run
+- --config=/etc/consul-redirect/rules.yaml
+- --pin-dir={{ .Values.pinDir }}
+- --listen={{ ternary "[::]" $address (eq $address "::") }}:{{ .Values.port }}
+- --log-level={{ .Values.logLevel }}
+- --log-format={{ .Values.logFormat }}
+{{- if eq .Values.mode "observe" }}
+- --observe
+{{- end }}
+{{- range .Values.extraArgs }}
+- {{ . | quote }}
+{{- end }}
+{{- end }}

@@ -61,22 +61,20 @@ stripArgs: {{ dig "stripArgs" list $checks | toJson }}
 resources: {{ dig "resources" $resources $checks | toJson }}
 {{- end }}
 
-{{/* Both checks read the installed rules. */}}
+{{/* Every check reads the installed rules, and may need the nodes' reports. */}}
 {{- define "consul-redirect.releaseRights" -}}
 - apiGroups: [""]
   resources: [configmaps]
   resourceNames: [{{ include "consul-redirect.name" .root }}]
   verbs: [get]
-{{- if .reports }}
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   verbs: [list]
 {{- end }}
-{{- end }}
 
 {{- define "consul-redirect.clusterRights" -}}
 - apiGroups: [""]
-  resources: [nodes, pods, services]
+  resources: [namespaces, nodes, pods, services]
   verbs: [list]
 - apiGroups: [apps]
   resources: [daemonsets]
@@ -84,11 +82,14 @@ resources: {{ dig "resources" $resources $checks | toJson }}
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
   verbs: [list]
+- apiGroups: [cilium.io]
+  resources: [ciliumnetworkpolicies, ciliumclusterwidenetworkpolicies]
+  verbs: [list]
 {{- end }}
 
 {{/*
-A hook that runs `check` on this release, with .args.
-With .rules, the ConfigMap of the hook's name is mounted. With .reports, it may read the Leases.
+A hook that runs `check` on this release, with .command and .args.
+With .rules, the ConfigMap of the hook's name is mounted.
 */}}
 {{- define "consul-redirect.check" -}}
 {{- $root := .root -}}
@@ -129,9 +130,14 @@ spec:
       restartPolicy: Never
       containers:
         - name: check
-          args: {{ concat (list "check") .args (list (printf "--release=%s" $root.Release.Name)) | toJson }}
-          {{- with $root.Values.extraEnv }}
+          args: {{ concat (list "check" .command (printf "--namespace=%s" $root.Release.Namespace) (printf "--release=%s" $root.Release.Name)) .args | toJson }}
           env:
+            # The loaders' flags need one to parse.
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          {{- with $root.Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
           {{- end }}
           resources:

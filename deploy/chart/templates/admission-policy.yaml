@@ -1,34 +1,17 @@
 {{- /* The start of a policy on the loaders' writes. RBAC cannot keep a loader to its node; its token names that node. */ -}}
-{{- define "consul-redirect.policy" -}}
-{{- $account := include "consul-redirect.name" .root -}}
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: {{ $account }}-{{ .suffix }}
-  labels:
-    {{- include "consul-redirect.labels" .root | nindent 4 }}
-spec:
-  policyName: {{ $account }}-{{ .suffix }}
-  validationActions: [Deny]
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: {{ $account }}-{{ .suffix }}
-  labels:
-    {{- include "consul-redirect.labels" .root | nindent 4 }}
-spec:
+{{- define "consul-redirect.loaderPolicy" -}}
+{{ include "consul-redirect.policy" (merge (dict "kind" "Validating") .) }}
   failurePolicy: Fail
   matchConditions:
     - name: loader
-      expression: request.userInfo.username == 'system:serviceaccount:{{ .root.Release.Namespace }}:{{ $account }}'
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .root.Release.Namespace }}:{{ include "consul-redirect.name" .root }}'
   variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
 {{- end }}
 
-{{- if and (ne (toString .Values.admissionPolicy) "false") (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) -}}
-{{ include "consul-redirect.policy" (dict "root" . "suffix" "own-lease") }}
+{{- if include "consul-redirect.validates" . -}}
+{{ include "consul-redirect.loaderPolicy" (dict "root" . "suffix" "own-lease") }}
   matchConstraints:
     namespaceSelector:
       matchLabels:
@@ -45,7 +28,7 @@ spec:
         && object.spec.?holderIdentity.orValue('') == variables.node
 {{- with .Values.startupTaint }}
 ---
-{{ include "consul-redirect.policy" (dict "root" $ "suffix" "own-taint") }}
+{{ include "consul-redirect.loaderPolicy" (dict "root" $ "suffix" "own-taint") }}
   matchConstraints:
     resourceRules:
       - apiGroups: [""]

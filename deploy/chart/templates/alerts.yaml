@@ -1,10 +1,7 @@
 {{- if and .Values.metrics.alerts.enabled (ne .Values.mode "remove") -}}
 {{- $name := include "consul-redirect.name" . -}}
-{{- $namespaces := list -}}
-{{- range .Values.rules }}
-  {{- $namespaces = append $namespaces (ternary (dir (.service | default "")) (.namespace | default "consul") (hasKey . "service")) }}
-{{- end -}}
-{{- $agents := printf "kube_pod_info{namespace=~%q, created_by_kind=\"DaemonSet\", node!=\"\"}" (uniq $namespaces | join "|") -}}
+{{- $namespaces := include "consul-redirect.ruleNamespaces" . | fromJsonArray -}}
+{{- $agents := printf "kube_pod_info{namespace=~%q, created_by_kind=\"DaemonSet\", node!=\"\"}" (join "|" $namespaces) -}}
 {{- /* Only our own ServiceMonitor gives a job name that tells this release's loaders from another's. */ -}}
 {{- $own := ternary (printf "{job=%q}" $name) "" (.Values.metrics.serviceMonitor.enabled | default false) -}}
 apiVersion: monitoring.coreos.com/v1

@@ -5,5 +5,9 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels:
     {{- include "consul-redirect.labels" . | nindent 4 }}
+  # What the next hook must know of the release in force. Helm keeps its own record in a Secret.
+  annotations:
+    consul-redirect/revision: {{ .Release.Revision | quote }}
+    consul-redirect/strip-host-ports: {{ include "consul-redirect.stripping" . }}
 data:
   {{- include "consul-redirect.rules" . | nindent 2 }}

@@ -1,5 +1,4 @@
 {{- $name := include "consul-redirect.name" . -}}
-{{- $address := ternary .Values.metrics.address "127.0.0.1" .Values.metrics.enabled -}}
 {{- /* `helm upgrade --reuse-values` brings the earlier chart's defaults, which may lack this one. */ -}}
 {{- $cniResults := ternary .Values.cniResults "/var/lib/cni/results" (hasKey .Values "cniResults") -}}
 apiVersion: apps/v1
@@ -41,13 +40,7 @@ spec:
         {{- end }}
     spec:
       {{- include "consul-redirect.podSpec" . | nindent 6 }}
-      {{- include "consul-redirect.affinity" (dict "root" .) | nindent 6 }}
-      {{- with .Values.nodeSelector }}
-      nodeSelector:
-        {{- range $key, $value := . }}
-        {{ $key | quote }}: {{ $value | quote }}
-        {{- end }}
-      {{- end }}
+      {{- include "consul-redirect.loaderNodes" . | nindent 6 }}
       serviceAccountName: {{ $name }}
       tolerations:
         - operator: Exists
@@ -70,18 +63,7 @@ spec:
         # No ports: on the host network a container port becomes a hostPort.
         - name: loader
           args:
-            - run
-            - --config=/etc/consul-redirect/rules.yaml
-            - --pin-dir={{ .Values.pinDir }}
-            - --listen={{ ternary "[::]" $address (eq $address "::") }}:{{ .Values.port }}
-            - --log-level={{ .Values.logLevel }}
-            - --log-format={{ .Values.logFormat }}
-            {{- if eq .Values.mode "observe" }}
-            - --observe
-            {{- end }}
-            {{- range .Values.extraArgs }}
-            - {{ . | quote }}
-            {{- end }}
+            {{- include "consul-redirect.loaderArgs" . | nindent 12 }}
           # Not flags, which an earlier image would refuse.
           env:
             - name: NODE_NAME

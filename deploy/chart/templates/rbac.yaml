@@ -2,13 +2,12 @@
 {{- /* Each namespace that a rule watches, with the Services that rules name there. */ -}}
 {{- $watched := dict -}}
 {{- range .Values.rules }}
-  {{- $namespace := .namespace | default "consul" }}
+  {{- $namespace := include "consul-redirect.ruleNamespace" . }}
   {{- $services := list }}
   {{- if .service }}
     {{- if or .namespace .selector }}
       {{- fail (printf "rule %s: give either service, or namespace and selector" .name) }}
     {{- end }}
-    {{- $namespace = dir .service }}
     {{- $services = list (base .service) }}
   {{- end }}
   {{- $_ := set $watched $namespace (concat (get $watched $namespace | default list) $services) }}

@@ -25,6 +25,8 @@ metadata:
     {{- include "consul-redirect.labels" . | nindent 4 }}
   annotations:
     helm.sh/hook: pre-delete
+    # After the check.
+    helm.sh/hook-weight: "1"
     # A failed Job stays: its log names the nodes that are not clean.
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
     helm.sh/hook-output-log-policy: hook-failed

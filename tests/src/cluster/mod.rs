@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
 
-pub use self::image::BUSYBOX;
+pub use self::image::{BUSYBOX, consul_image};
 pub use self::registry::Registry;
 pub use self::worker::Worker;
 use crate::{Api, ApiServer, Network, Process, scratch, wait_for};
@@ -27,10 +27,16 @@ pub struct Cluster<const NODES: usize = 2> {
 impl<const NODES: usize> Cluster<NODES> {
     /// Waits until all nodes take pods. They hold [`BUSYBOX`] and the images in `archives`.
     pub fn with_images(archives: &[PathBuf]) -> Self {
-        let server = ApiServer::start(&[
+        Self::with_api_flags(&[], archives)
+    }
+
+    /// Like [`Self::with_images`], with more flags for the API server.
+    pub fn with_api_flags(flags: &[&str], archives: &[PathBuf]) -> Self {
+        let own = [
             "--enable-admission-plugins=ServiceAccount",
             "--kubelet-preferred-address-types=InternalIP",
-        ]);
+        ];
+        let server = ApiServer::start(&[&own, flags].concat());
         let api = server.api();
         let kubeconfig = api.admin().kubeconfig();
         let control = |program: &str, flags: &[&str]| {
@@ -47,7 +53,7 @@ impl<const NODES: usize> Cluster<NODES> {
         ];
 
         let network = Network::on(api.hub().clone());
-        let images = [&[image::busybox(api.hub())], archives].concat();
+        let images = [&[image::archive(BUSYBOX, &[])], archives].concat();
         let nodes = thread::scope(|scope| {
             let start = || Worker::start(&network, api, &images);
             let nodes = [(); NODES].map(|()| scope.spawn(start));

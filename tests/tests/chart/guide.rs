@@ -6,17 +6,64 @@ use lab::workstation::Deployer::{Helm3, Helm4, Kubectl};
 use lab::workstation::{Workstation, with_flags};
 use lab::{Lab, Reached, Refused, Value, docs, eventually, json, scratch};
 
-const CONSUL: &str = "consul ./consul-chart -n consul --set image=none,binary=/none,gossip=true";
+const CONSUL: &str =
+    "consul ./consul-chart -n consul --set image=none,client.exposeGossipPorts=true";
 
 #[test]
 fn the_readme_has_the_migration_guides_commands() {
-    let [_, readme] = docs::commands("../README.md", "Take a cluster off hostPort");
+    let [readme] = docs::commands("../README.md", "With a running Consul");
     let [derive] = docs::commands("migrate.md", "1. Derive the rules");
-    let [namespace, install] = docs::commands("migrate.md", "2. Install");
-    assert_eq!(
-        readme,
-        format!("{derive}\n{namespace}{install}\n{}", Helm4.strip())
-    );
+    let [_, install] = docs::commands("migrate.md", "2. Install");
+    let [strip, restart] = docs::commands("migrate.md", "4. Strip");
+    assert_eq!(readme, [derive, install, strip, restart].concat());
+}
+
+/// `--force` would replace the webhook's configuration with the chart's, which has no `caBundle`.
+#[test]
+fn the_commands_for_helm_3_keep_what_a_controller_wrote() {
+    let lab = Lab::with_private_api(&[]);
+    let desk = Workstation::new(lab.api(), Helm3);
+    let hooks = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/consul";
+    let webhook = json!({
+        "apiVersion": "admissionregistration.k8s.io/v1", "kind": "MutatingWebhookConfiguration",
+        "metadata": {"name": "consul"},
+        "webhooks": [{
+            "name": "inject.consul.test", "sideEffects": "None", "admissionReviewVersions": ["v1"],
+            "clientConfig": {"service": {"name": "injector", "namespace": "consul"}},
+        }],
+    });
+    desk.follow("cp -rL consul-chart copy; rm consul-chart; mv copy consul-chart")
+        .ok();
+    fs::write(
+        desk.file("consul-chart/templates/webhook.yaml"),
+        webhook.to_string(),
+    )
+    .unwrap();
+    desk.follow("helm install consul hashicorp/consul -n consul")
+        .ok();
+    let mut signed = lab.api().get(hooks);
+    signed["webhooks"][0]["clientConfig"]["caBundle"] = json!("Y2E=");
+    lab.api().request("PUT", hooks, Some(&signed));
+    let bundle = || lab.api().get(hooks)["webhooks"][0]["clientConfig"]["caBundle"].take();
+
+    let commands = Helm3.strip();
+    desk.follow(commands.split_once("&&").unwrap().1).ok();
+    desk.follow(&Helm3.restore()).ok();
+    assert_eq!(bundle(), "Y2E=");
+    desk.follow(&with_flags(&Helm3.restore(), "--force")).ok();
+    assert_eq!(bundle(), Value::Null);
+}
+
+/// Flux is not run. With these, its controller neither rolls back nor uninstalls for a failed test.
+#[test]
+fn the_recipe_for_flux_lets_no_test_start_a_remediation() {
+    let [ours, _] = docs::blocks("migrate.md", "Flux", "yaml");
+    let release = format!("apiVersion: v1\nkind: HelmRelease\nmetadata: {{name: a}}\n{ours}");
+    let release = &crate::support::objects(&release)[0];
+    assert_eq!(release["test"], json!({"enable": true}));
+    for action in ["install", "upgrade"] {
+        assert_eq!(release[action]["remediation"]["ignoreTestFailures"], true);
+    }
 }
 
 /// 8301/TCP and 8301/UDP share one merge key in a client-side patch.
@@ -63,9 +110,16 @@ fn exposed_gossip_is_stripped_and_restored_whole_by_every_tool() {
         // There are no loaders to ask here.
         let commands = deployer.strip_confirmed();
         let (_check, strip) = commands.split_once("&&").unwrap();
-        desk.follow(strip).ok();
+        let run = desk.follow(strip);
+        if deployer == Helm3 {
+            desk.mend_ports(&run.stderr, false);
+        }
+        run.ok();
         assert_eq!(ports(), stripped, "{maker:?}, then {deployer:?}");
         desk.follow(&deployer.restore()).ok();
+        if deployer == Helm3 {
+            desk.mend_restored_ports();
+        }
         assert_eq!(ports(), before, "{maker:?}, then {deployer:?}");
         desk.follow(remove).ok();
     }
@@ -135,7 +189,7 @@ fn the_rights_of_interrupted_hooks_are_deleted() {
         .ok();
     let list = "kubectl get serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings \
                 -A -o name -l app.kubernetes.io/name=consul-redirect";
-    assert_eq!(desk.follow(list).ok().lines().count(), 13);
+    assert_eq!(desk.follow(list).ok().lines().count(), 23);
 
     let [delete] = docs::commands("security.md", "Rights in the API");
     desk.follow(&delete).ok();

@@ -39,7 +39,7 @@ fn the_namespace_of_the_docs_admits_every_pod_under_talos_and_openshift_rules() 
             .iter()
             .filter_map(|object| object["spec"].get("template")),
     );
-    assert_eq!(templates.len(), 5);
+    assert_eq!(templates.len(), 7);
     for template in templates {
         let pod = json!({"metadata": {"name": "pod"}, "spec": template["spec"]});
         let create = |namespace| {

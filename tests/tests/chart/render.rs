@@ -48,6 +48,9 @@ fn the_plain_manifests_are_current() {
         "manifests/redirect.yaml",
         "manifests/remove.yaml",
         "manifests/admission-policy.yaml",
+        "manifests/strip-auto.yaml",
+        "manifests/strip-always.yaml",
+        "manifests/strip-never.yaml",
         "argocd/gate.yaml",
     ] {
         let current = read(fresh.join(file)) == read(deploy(file));
@@ -64,7 +67,7 @@ fn no_pod_declares_a_port_or_needs_dns_or_takes_a_sidecar() {
     let templates = objects
         .iter()
         .filter_map(|object| object["spec"].get("template"));
-    assert_eq!(templates.clone().count(), 5);
+    assert_eq!(templates.clone().count(), 7);
     for template in templates {
         assert_eq!(template["spec"]["hostNetwork"], true);
         assert_eq!(template["spec"]["dnsPolicy"], "Default");
@@ -128,17 +131,32 @@ fn the_removal_covers_the_nodes_that_the_selector_leaves_out() {
 }
 
 #[test]
-fn the_preflight_checks_the_new_rules_and_never_bars_a_way_out() {
-    const HOOK: &str = "consul-redirect-preflight";
-    let objects = render("rules: [{name: new, addresses: [node, 127.0.0.1/32, 'fd00::/64']}]");
-    let rules = |name| &object(&objects, "ConfigMap", name)["data"];
-    assert_eq!(rules(HOOK), rules(NAME));
-    let annotations = &object(&objects, "Job", HOOK)["metadata"]["annotations"];
-    assert_eq!(annotations["helm.sh/hook"], "pre-install,pre-upgrade");
-
-    for values in ["mode: remove", "checks: {preflight: false}"] {
-        assert!(!template(values, &[]).ok().contains(HOOK), "{values}");
+fn one_check_is_in_front_of_every_change_and_judges_the_loaders_as_they_would_run() {
+    let objects =
+        render("{rules: [{name: new}], nodeSelector: {a: b}, extraArgs: ['--uplinks=a: b']}");
+    let loader = pod_spec(&objects, "DaemonSet", NAME);
+    let nodes = json!({"affinity": loader["affinity"], "nodeSelector": loader["nodeSelector"]});
+    for (job, events) in [
+        ("preflight", "pre-install,pre-upgrade"),
+        ("rollback", "pre-rollback"),
+        ("predelete", "pre-delete"),
+    ] {
+        let name = format!("{NAME}-{job}");
+        let annotations = &object(&objects, "Job", &name)["metadata"]["annotations"];
+        assert_eq!(annotations["helm.sh/hook"], events);
+        let args = strings(&pod_spec(&objects, "Job", &name)["containers"][0]["args"]);
+        assert_eq!(args[..2], ["check", "release"]);
+        if job != "predelete" {
+            let rules = |name| &object(&objects, "ConfigMap", name)["data"];
+            assert_eq!(rules(&name), rules(NAME));
+            assert!(args.ends_with(&strings(&loader["containers"][0]["args"])));
+            let given = args.iter().find_map(|arg| arg.strip_prefix("--nodes="));
+            assert_eq!(given.unwrap().parse::<Value>().unwrap(), nodes);
+        }
     }
+
+    let way_out = template("checks: {preflight: false}", &[]).ok();
+    assert!(!way_out.contains(r#""check","release""#));
 }
 
 #[test]
@@ -243,6 +261,7 @@ fn bad_values_are_refused_by_name() {
         ("rules: [{name: a, addresses: []}]", "addresses"),
         ("startupTaint: not-ready:NoSchedule", "startupTaint"),
         ("checks: {preflight: 'no'}", "preflight"),
+        ("stripHostPorts: true", "stripHostPorts"),
         ("pinDir: /tmp/pins", "pinDir"),
         ("cniResults: results", "cniResults"),
         ("netnsDir: netns", "netnsDir"),

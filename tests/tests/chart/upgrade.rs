@@ -8,8 +8,8 @@ use lab::{Lab, Reached, Refused, docs, eventually, finish, json, scratch};
 use crate::support::{IMAGE, deploy, object, objects, render, tool_in};
 
 const NAME: &str = "consul-redirect";
-/// `--reuse-values` keeps a default that has changed since, and `docs/install.md` says so.
-const REUSED_REQUEST: &str = "--set=resources.requests.memory=32Mi";
+/// `--reuse-values` keeps a default that has changed since, and `CHANGELOG.md` says to set this.
+const REQUEST: &str = "--set=resources.requests.memory=48Mi";
 
 #[test]
 fn the_reused_values_of_a_release_give_what_a_new_installation_gets() {
@@ -21,13 +21,15 @@ fn the_reused_values_of_a_release_give_what_a_new_installation_gets() {
             helm.args(words).args([&name, "--namespace", &name]);
             helm
         };
-        let mut install = helm(&["install", "--create-namespace", IMAGE]);
+        let mut install = helm(&["install", "--create-namespace", "--no-hooks", IMAGE]);
         finish(install.arg(release.chart())).ok();
 
-        finish(helm(&["upgrade", "--reuse-values", "--no-hooks"]).arg(deploy("chart"))).ok();
+        finish(helm(&["upgrade", "--reuse-values", "--no-hooks", REQUEST]).arg(deploy("chart")))
+            .ok();
 
         let upgraded = ["manifest", "hooks"].map(|part| finish(&mut helm(&["get", part])).ok());
-        let fresh = finish(helm(&["template", IMAGE, REUSED_REQUEST]).arg(deploy("chart"))).ok();
+        let fresh = finish(helm(&["template", IMAGE]).arg(deploy("chart"))).ok();
+        let fresh = fresh.replace("revision: \"1\"", "revision: \"2\"");
         assert_eq!(objects(&upgraded.concat()), objects(&fresh));
     }
 }
@@ -79,7 +81,7 @@ fn the_docs_restart_a_stand_in_for_cilium() {
     }});
     let before = lab.api().create(sets, &set);
 
-    let [restart] = docs::commands("install.md", "Restart Cilium once");
+    let [restart] = docs::commands("../CHANGELOG.md", "Restart Cilium once");
     finish(tool_in(&lab, "sh").args(["-ec", &restart])).ok();
 
     let after = lab.api().get(&format!("{sets}/cilium"));

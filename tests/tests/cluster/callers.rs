@@ -42,13 +42,13 @@ impl<'a> Callers<'a> {
         let records = scratch::directory("calls");
         let field =
             |name, path| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
-        let mut mounts = vec![("calls", records.clone())];
+        let mut mounts = vec![
+            ("calls", records.clone()),
+            ("consul", tools::find("consul")),
+        ];
         let mut round = "for _ in $(seq 50); do usleep 20000; call $HOST_IP:8500; done".to_owned();
         if let Some(datacenter) = site.datacenter() {
-            mounts.extend([
-                ("consul", tools::find("consul")),
-                ("config", datacenter.config.clone()),
-            ]);
+            mounts.push(("config", datacenter.config.clone()));
             // It prints a line only if it fails.
             round += &format!(
                 "; said=$({GET} -token={TOKEN} {} 2>&1) || echo TLS: $said",

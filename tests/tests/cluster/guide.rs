@@ -67,10 +67,20 @@ impl<'a> Guide<'a> {
         self.follow(&test)
     }
 
-    /// Takes step 4, and waits for the new agents.
+    /// Takes step 4 with the admission policy, and waits for the new agents.
+    pub fn strip_at_admission(&self) {
+        let [upgrade, restart] = docs::commands(PAGE, "4. Strip");
+        self.follow(&upgrade).ok();
+        self.site.wait_for_policies();
+        self.follow(&restart).ok();
+        self.site.wait_for_agents();
+    }
+
+    /// Takes step 4 with the post-renderer, and waits for the new agents.
     pub fn strip(&self) {
         let stripped = self.follow(&self.helm.strip_confirmed());
         assert_says(&stripped.stderr, &["must be in force"]);
+        self.desk.mend_ports(&stripped.stderr, false);
         stripped.ok();
         self.site.wait_for_agents();
     }
@@ -83,10 +93,13 @@ impl<'a> Guide<'a> {
 
     pub fn restore(&self) {
         self.follow(&self.helm.restore()).ok();
+        if self.helm == Deployer::Helm3 {
+            self.desk.mend_restored_ports();
+        }
     }
 
     pub fn uninstall(&self) -> Finished {
-        let [_, _, _, uninstall] = docs::commands(PAGE, "Roll back");
+        let [uninstall] = docs::commands(PAGE, "Then uninstall");
         self.follow(&uninstall)
     }
 

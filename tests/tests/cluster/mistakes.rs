@@ -4,10 +4,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use lab::cluster::Worker;
 use lab::workstation::Deployer::{Helm3, Helm4};
+use lab::workstation::Workstation;
 use lab::{Finished, Value, assert_says, docs, eventually, json, wait_until};
 
 use crate::callers::{Answer::Agent, Callers};
 use crate::guide::Guide;
+use crate::refusal::assert_refused_and_recover;
 use crate::site::{RELEASE, Site, assert_clean, count, host_ports};
 
 const LOOPBACK: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 8500);
@@ -37,7 +39,9 @@ fn each_mistake_is_stopped_and_named_with_no_call_failed() {
     migration.a_missed_port_stops_the_strip();
     migration.a_node_without_a_loader_stops_the_strip();
     migration.observing_stops_the_strip();
+    let observing = site.last_revision(RELEASE);
     migration.callers_that_need_host_port_stop_the_strip_until_the_rules_serve_them();
+    migration.after_the_strip_no_earlier_value_comes_back(observing);
     migration.after_the_strip_wrong_rules_reach_no_node();
 }
 
@@ -52,7 +56,7 @@ impl Migration<'_> {
             let words = ["selects no pod", "pod consul/consul-client-", right];
             assert_stopped(guide.install(flags), &words);
 
-            let [logs] = docs::commands("install.md", "Checks");
+            let [logs] = docs::commands("install.md", "Guards");
             assert_says(&guide.follow(&logs).ok(), &words);
             let installed = format!("get daemonsets,configmaps -n {RELEASE} -o name");
             assert_eq!(
@@ -127,12 +131,17 @@ impl Migration<'_> {
             "`allowFrom: ",
         ];
         self.assert_strip_is_stopped(&[("host_port_caller", &[b])], &words);
+        let always = guide.install("--set stripHostPorts=always");
+        assert_stopped(
+            always,
+            &[&words[..], &["does not say that they may go"]].concat(),
+        );
         let metrics = b.sh("busybox wget -qO- http://127.0.0.1:9851/metrics");
         assert_says(&metrics, &["consul_redirect_host_port_callers{"]);
 
         call_loopback();
         let failures = [("host_port_caller", &[a][..]), ("host_port_caller", &[b])];
-        let words = ["dials 127.0.0.1:8500", "`addresses: 127.0.0."];
+        let words = ["dials 127.0.0.1:8500", "`addresses: [node, 127.0.0."];
         let answer = self.assert_strip_is_stopped(&failures, &words);
 
         self.install(&answer[answer.find("\nrules:\n").unwrap()..], "");
@@ -141,11 +150,25 @@ impl Migration<'_> {
         call_loopback();
         callers.assert_none_failed();
 
-        guide.strip();
+        guide.strip_at_admission();
         assert_eq!([a, b].map(host_ports), [[""; 0]; 2]);
         callers.wait_for_new_agents();
         call_another_node();
         call_loopback();
+    }
+
+    fn after_the_strip_no_earlier_value_comes_back(&self, observing: u64) {
+        let (site, desk) = (self.site, Workstation::new(self.site.api(), Helm4));
+        let in_force = site.last_revision(RELEASE);
+        let rollback = format!("helm rollback {RELEASE} {observing} -n {RELEASE}");
+        assert_refused_and_recover(site, &desk, &rollback, &["only observe"], in_force);
+
+        let without_always = self.guide.install("");
+        assert_stopped(
+            without_always,
+            &["would have hostPort", "stripHostPorts=always"],
+        );
+        self.callers.assert_none_failed();
     }
 
     fn after_the_strip_wrong_rules_reach_no_node(&self) {
@@ -157,7 +180,8 @@ impl Migration<'_> {
         } = self;
         let (right, wrong) = SELECTOR_TYPO;
         guide.write_rules(&guide.rules().replace(right, wrong));
-        assert_stopped(guide.install(""), &["no hostPort would take over"]);
+        let typo = guide.install("--set stripHostPorts=always");
+        assert_stopped(typo, &["no hostPort would take over"]);
         callers.assert_none_failed();
 
         // With no hook, invalid rules end the first new loader, whose node keeps its redirects.

@@ -5,9 +5,11 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::path::PathBuf;
 
-use lab::cluster::{BUSYBOX, Cluster, Registry, Worker};
+use lab::cluster::{BUSYBOX, Cluster, Registry, Worker, consul_image};
 use lab::workstation::{Deployer, Workstation};
-use lab::{Finished, Status, Value, finish, json, scratch, tools, tools::dist, wait_for};
+use lab::{
+    Finished, MUTATING_POLICIES, Status, Value, finish, json, scratch, tools, tools::dist, wait_for,
+};
 
 use crate::datacenter::Datacenter;
 
@@ -27,14 +29,14 @@ pub struct Site {
 impl Site {
     /// A cluster whose Consul agents have hostPorts, and are in development mode.
     pub fn start() -> Self {
-        let site = Self::empty();
+        let site = Self::on(Cluster::with_images(&[image()]), "localhost");
         site.install_consul(Deployer::Helm4, json!({}));
         site
     }
 
     /// Like [`Self::start`], but its nodes lack our image, and must pull it from a [`Registry`].
     pub fn pulling() -> Self {
-        let site = Self::with_images(&[], &Registry::ADDRESS.to_string());
+        let site = Self::on(Cluster::with_images(&[]), &Registry::ADDRESS.to_string());
         site.install_consul(Deployer::Helm4, json!({}));
         site
     }
@@ -42,22 +44,26 @@ impl Site {
     /// A cluster whose Consul agents have hostPorts, TLS, ACLs and exposed gossip. Helm 3 installs
     /// them, since Helm 4 then patches them as Helm 3 does unless it is told otherwise.
     pub fn secured() -> Self {
-        let mut site = Self::empty();
+        let cluster = Cluster::with_api_flags(MUTATING_POLICIES, &[image()]);
+        let mut site = Self::on(cluster, "localhost");
         let datacenter = Datacenter::start(&site);
         site.install_consul(
             Deployer::Helm3,
-            json!({"config": datacenter.config, "gossip": true}),
+            json!({"config": datacenter.config, "client": {"exposeGossipPorts": true}}),
         );
         site.datacenter = Some(datacenter);
         site
     }
 
-    fn empty() -> Self {
-        Self::with_images(&[image()], "localhost")
+    /// A cluster with no Consul, nor a namespace for it. Its API server has these flags.
+    pub fn new_cluster(flags: &[&str]) -> Self {
+        let cluster = Cluster::with_api_flags(flags, &[image(), consul_image()]);
+        let site = Self::on(cluster, "localhost");
+        site.kubectl("delete namespace consul").ok();
+        site
     }
 
-    fn with_images(archives: &[PathBuf], registry: &str) -> Self {
-        let cluster = Cluster::with_images(archives);
+    fn on(cluster: Cluster, registry: &str) -> Self {
         Self {
             repository: format!("{registry}/consul-redirect"),
             datacenter: None,
@@ -158,6 +164,19 @@ impl Site {
         });
     }
 
+    /// Waits until the admission policies are in force as they are stored. The API server looks for
+    /// changes once a second, and nothing shows that it has.
+    pub fn wait_for_policies(&self) {
+        std::thread::sleep(std::time::Duration::from_secs(3));
+    }
+
+    /// Helm's number for the last install, upgrade or rollback of a release, whether it went through or not.
+    pub fn last_revision(&self, release: &str) -> u64 {
+        let history = format!("helm history {release} -n {release} --max 1 -o json");
+        let history: Value = self.follow(&history).ok().parse().unwrap();
+        history[0]["revision"].as_u64().unwrap()
+    }
+
     /// The only pod of a node with this label.
     #[track_caller]
     pub fn pod(&self, node: &Worker, label: &str) -> Value {
@@ -230,9 +249,11 @@ impl Site {
 
     /// Asserts that the release has left nothing in the API.
     pub fn assert_no_objects(&self) {
-        let kinds = "daemonsets,jobs,pods,configmaps,services,\
-                     validatingadmissionpolicies,validatingadmissionpolicybindings";
-        lab::eventually(|| self.objects(&format!("{kinds},{RIGHTS}")), String::new());
+        let kinds = "daemonsets,jobs,pods,configmaps,services";
+        let policies = "api-resources --api-group=admissionregistration.k8s.io -o name";
+        let policies = self.kubectl(policies).ok().trim().replace('\n', ",");
+        let kinds = format!("{kinds},{policies},{RIGHTS}");
+        lab::eventually(|| self.objects(&kinds), String::new());
         let leases = format!("get leases -n {RELEASE} -o name");
         lab::eventually(|| self.kubectl(&leases).ok(), String::new());
     }
@@ -240,7 +261,14 @@ impl Site {
     #[track_caller]
     pub fn assert_hooks_left_no_rights(&self) {
         let rights = self.objects(RIGHTS);
-        let is_a_hooks = |name: &str| name.ends_with("-preflight") || name.ends_with("-test");
+        let hooks = [
+            "-preflight",
+            "-rollback",
+            "-predelete",
+            "-uninstall",
+            "-test",
+        ];
+        let is_a_hooks = |name: &str| hooks.iter().any(|hook| name.ends_with(hook));
         assert!(!rights.lines().any(is_a_hooks), "{rights}");
     }
 

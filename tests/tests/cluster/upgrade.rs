@@ -29,7 +29,7 @@ fn helm_upgrades_the_release_and_rolls_back_with_no_failed_call() {
     callers.assert_none_failed();
 
     let [upgrade] = docs::commands("install.md", "Upgrade");
-    let [go_back, _] = docs::commands("install.md", "Go back");
+    let [go_back] = docs::commands("install.md", "Go back");
     let redirected = |node: &Worker| count(&site.status(node), node, "redirected");
     for (commands, tag) in [
         (&upgrade, VERSION),
@@ -64,7 +64,7 @@ fn helm_upgrades_the_release_and_rolls_back_with_no_failed_call() {
 
 /// Returns the digest that the image has in its archive.
 fn push_as_the_readme_says(site: &Site, registry: &Registry) -> String {
-    let [commands, _] = docs::commands("../README.md", "Take a cluster off hostPort");
+    let [commands, _, _, _] = docs::commands("../README.md", "On a new cluster");
     let (_already_done, push) = commands.split_once("cargo xtask dist\n").unwrap();
     site.follow(&registry.in_commands(push)).ok();
 

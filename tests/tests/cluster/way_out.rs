@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use lab::cluster::{BUSYBOX, Worker};
+use lab::workstation::Deployer;
 use lab::{assert_says, docs, json, wait_until};
 
 use crate::callers::Answer::{Agent, Refused};
@@ -43,8 +44,8 @@ fn host_port_serves_again_and_the_release_goes_with_no_image_of_ours() {
     only_a_working_loader_lets_callers_onto_its_node(&site, working);
     callers.assert_none_failed();
 
-    let [restore, _, _, uninstall] = docs::commands("migrate.md", "Roll back");
-    site.follow(&restore).ok();
+    let [uninstall] = docs::commands("migrate.md", "Then uninstall");
+    site.follow(&Deployer::Helm4.restore()).ok();
     site.wait_for_agents();
     callers.wait_for_new_agents();
 

@@ -1,3 +1,4 @@
+{{- $tls := .Values.global.tls -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -16,7 +17,7 @@ spec:
       containers:
         - name: consul
           image: {{ .Values.image }}
-          command: [/consul, agent, -log-level=warn]
+          command: [/bin/consul, agent, -log-level=warn]
           args:
             - -node=$(NODE)
             - -bind=$(POD_IP)
@@ -24,8 +25,13 @@ spec:
             - -hcl=disable_update_check=true
             # Tells a caller who answered.
             - -hcl=http_config { response_headers { Pod = "$(POD_IP)" } }
-            {{- if .Values.gossip }}
+            {{- if .Values.client.exposeGossipPorts }}
             - -advertise=$(HOST_IP)
+            {{- end }}
+            {{- if $tls.enabled }}
+            - -hcl=ports { https = 8501 }
+            - -hcl=cert_file = "/tls/tls.crt"
+            - -hcl=key_file = "/tls/tls.key"
             {{- end }}
             {{- if .Values.config }}
             - -config-file=/config/client.json
@@ -37,10 +43,12 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
           ports:
+            {{- if not (and $tls.enabled $tls.httpsOnly) }}
             - containerPort: 8500
               hostPort: 8500
               name: http
-            {{- if .Values.config }}
+            {{- end }}
+            {{- if or .Values.config $tls.enabled }}
             - containerPort: 8501
               hostPort: 8501
               name: https
@@ -50,7 +58,7 @@ spec:
               name: grpc
             {{- range list "TCP" "UDP" }}
             - containerPort: 8301
-              {{- if $.Values.gossip }}
+              {{- if $.Values.client.exposeGossipPorts }}
               hostPort: 8301
               {{- end }}
               protocol: {{ . }}
@@ -58,18 +66,29 @@ spec:
             {{- end }}
             - {containerPort: 8600, name: dns-udp, protocol: UDP}
           readinessProbe:
-            httpGet: {port: http, path: /v1/status/leader}
+            httpGet: {port: 8500, path: /v1/status/leader}
             periodSeconds: 1
             timeoutSeconds: 10
           volumeMounts:
-            - {name: binary, mountPath: /consul, readOnly: true}
+            {{- if .Values.binary }}
+            - {name: binary, mountPath: /bin/consul, readOnly: true}
+            {{- end }}
+            {{- if $tls.enabled }}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
             {{- if .Values.config }}
             - {name: config, mountPath: /config, readOnly: true}
             - {name: data, mountPath: /data}
             {{- end }}
       volumes:
+        {{- with .Values.binary }}
         - name: binary
-          hostPath: {path: {{ quote .Values.binary }}, type: File}
+          hostPath: {path: {{ quote . }}, type: File}
+        {{- end }}
+        {{- if $tls.enabled }}
+        - name: tls
+          secret: {secretName: consul-tls}
+        {{- end }}
         {{- with .Values.config }}
         - name: config
           hostPath: {path: {{ quote . }}, type: Directory}
