@@ -11,7 +11,12 @@ use crate::dist::Binary;
 use crate::{build, dist, host};
 
 /// The commit of each release, oldest first.
-const RELEASES: [&str; 1] = ["cb7541303218351a002056758743c5163fe44bd9"];
+const RELEASES: [&str; 2] = [
+    // 0.1.0
+    "cb7541303218351a002056758743c5163fe44bd9",
+    // 0.2.0
+    "89dde455038c38f586ee227f7ac109fb4aac63ac",
+];
 
 /// Builds the releases that are not cached, and tells the lab where they all are.
 pub fn ensure(sh: &Shell) -> Result<()> {
