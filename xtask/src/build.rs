@@ -10,8 +10,14 @@ use crate::{host, setup};
 
 /// Builds the static release binary, and returns its path.
 pub fn binary(sh: &Shell, arch: Arch) -> Result<PathBuf> {
+    binary_with(sh, arch, &[])
+}
+
+/// Like [`binary`], with more flags for cargo.
+pub fn binary_with(sh: &Shell, arch: Arch, flags: &[&str]) -> Result<PathBuf> {
     let (cargo, output) = cargo(sh, arch, "rustc")?;
     cargo
+        .args(flags)
         .args([
             "--release",
             "-p",

@@ -77,10 +77,15 @@ fn copy_dependencies(sh: &Shell, target: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Builds a release's binary. Its own crate is not optimised: that takes minutes, and nothing
+/// measures its speed. The eBPF programs have a build of their own, and are as they were released.
 fn compile(sh: &Shell, source: &Path, target: &Path) -> Result<PathBuf> {
     let _source = sh.push_dir(source);
     let _target = sh.push_env("CARGO_TARGET_DIR", target);
-    build::binary(sh, Arch::NATIVE)
+    let unoptimised = "--config=profile.release.package.consul-redirect.opt-level=0";
+    // 0.1.0 lacks this feature, which only adds impls. Without it, no copy that uses serde would fit.
+    let as_today = "--features=serde/rc";
+    build::binary_with(sh, Arch::NATIVE, &[unoptimised, as_today])
 }
 
 #[cfg(test)]
