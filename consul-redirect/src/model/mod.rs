@@ -16,6 +16,9 @@ pub(crate) mod status;
 pub(crate) mod stripped;
 pub(crate) mod view;
 
+#[cfg(test)]
+mod tests;
+
 /// For property tests: the same cases in every run.
 #[cfg(test)]
 pub(crate) fn seeded() -> proptest::test_runner::Config {
