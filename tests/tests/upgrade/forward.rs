@@ -1,9 +1,12 @@
 //! From a release to the binary under test.
 
+use std::collections::BTreeSet;
+use std::process::Command;
+
 use lab::packet::kernel::assert_attached_once;
 use lab::packet::site::{Attach, STATS, Site};
-use lab::tools::Release;
-use lab::{Fault, FaultProxy, Shape, Status, Value, eventually};
+use lab::tools::{self, Release};
+use lab::{Fault, FaultProxy, Shape, Status, Value, eventually, finish};
 
 use crate::callers::{Callers, assert_counted, call_round, wait_for_agent, wait_for_no_redirect};
 use crate::installation::{Installation, from_every_release};
@@ -15,6 +18,17 @@ fn the_first_release_has_links_on_the_root_cgroup() {
     let installation = Installation::new(&site, &releases[0]);
     installation.released().start();
     assert_eq!(installation.root_links(), 4);
+}
+
+#[test]
+fn each_release_has_a_version_of_its_own() {
+    let releases = Release::all();
+    let binaries = releases.iter().map(Release::binary);
+    let versions: BTreeSet<_> = binaries
+        .chain([tools::product()])
+        .map(|binary| finish(Command::new(binary).arg("--version")).ok())
+        .collect();
+    assert_eq!(versions.len(), releases.len() + 1, "{versions:?}");
 }
 
 #[test]

@@ -65,9 +65,9 @@ impl<'a> Installation<'a> {
         self.current().binary(self.release.binary())
     }
 
-    /// Runs the release's `status` or `uninstall`, and returns stdout.
+    /// Runs a command of the release on this node, and returns stdout.
     #[track_caller]
-    pub fn released_cli(&self, args: &[&str]) -> String {
+    fn released_cli(&self, args: &[&str]) -> String {
         let node = &self.site.node;
         let mut command = node.command(self.release.binary());
         finish(command.args(args).arg("--pin-dir").arg(node.pin_dir())).ok()

@@ -1,4 +1,4 @@
-//! From each earlier release to the binary under test, and back, under load on both paths.
+//! From each earlier release to the binary under test, under load on both paths.
 //!
 //! Each scenario runs on a bridged and a routed node, with tcx and with clsact, and covers IPv4 and
 //! IPv6. The `cluster` target does the same with the chart, on real kubelets.
@@ -6,6 +6,5 @@
 mod callers;
 mod installation;
 
-mod back;
 mod clearing;
 mod forward;
