@@ -1,6 +1,7 @@
 //! The loader never drops traffic: not when it dies, is replaced or loses the API server.
 
 mod cgroups;
+mod exhaustive;
 mod fault_run;
 mod foreign;
 mod harm;

@@ -2,33 +2,17 @@
 
 use std::fs;
 
-use lab::{Lab, Launch, Load, Node, Reached, Refused, Signal, variant};
+use lab::{Lab, Load, Node, Reached, Refused, Signal, variant};
 
 use crate::assert_in_order;
-use crate::tracer::kill_after;
 
 /// The kernel's hash of the instructions of the attached `connect4`.
-fn tag(node: &Node) -> String {
+pub fn tag(node: &Node) -> String {
     let id = node.pod_programs()[0].id;
     node.bpftool(&format!("prog show id {id}"))["tag"]
         .as_str()
         .unwrap()
         .into()
-}
-
-/// Kills `launch` before each of its changes in turn, and calls `recover` after every kill.
-fn kill_at_every_step(node: &Node, launch: &Launch, mut recover: impl FnMut()) {
-    for step in 0.. {
-        let interrupted = kill_after(node, launch, step);
-        recover();
-        if !interrupted {
-            assert!(
-                step >= 4,
-                "only {step} changes were seen, for four programs"
-            );
-            return;
-        }
-    }
 }
 
 #[test]
@@ -67,53 +51,6 @@ fn refusals_outlive_the_loader() {
     node.loader().kill();
 
     assert_eq!(node.pod().dial(node.ip(), 8501), Refused);
-}
-
-#[test]
-fn a_first_start_that_is_killed_at_any_step_is_completed_by_the_next() {
-    let lab = Lab::start();
-    let node = lab.node();
-    let (agent, pod, launch) = (node.agent().create(), node.pod(), node.launch());
-    launch.start().kill();
-    let pins = node.pin_names();
-    node.cli(&["uninstall"]).ok();
-
-    kill_at_every_step(&node, &launch, || {
-        launch.start().kill();
-        assert_in_order(&node, &agent);
-        assert_eq!(node.pin_names(), pins);
-        assert_eq!(pod.dial(node.ip(), 8501), Reached(agent.id()));
-        node.cli(&["uninstall"]).ok();
-    });
-}
-
-#[test]
-fn an_upgrade_that_is_killed_at_any_step_can_be_completed_or_rolled_back() {
-    let lab = Lab::start();
-    let node = lab.node();
-    let agent = node.agent().create();
-    let (old, new) = (node.launch(), node.launch().binary(variant()));
-    old.start().kill();
-    let (pins, old_tag) = (node.pin_names(), tag(&node));
-    let load = Load::start(&node.pod(), node.ip(), 8501);
-
-    for complete in [false, true] {
-        kill_at_every_step(&node, &new, || {
-            assert_in_order(&node, &agent);
-            if complete {
-                new.start().kill();
-                assert_in_order(&node, &agent);
-                assert_ne!(tag(&node), old_tag);
-            }
-            old.start().kill();
-            assert_in_order(&node, &agent);
-            assert_eq!(
-                (node.pin_names(), tag(&node)),
-                (pins.clone(), old_tag.clone())
-            );
-            assert_eq!(load.outcomes(), [Reached(agent.id())]);
-        });
-    }
 }
 
 #[test]
