@@ -1,6 +1,6 @@
 //! What some test targets need, and takes minutes to compile or download.
 //!
-//! Scenarios mostly wait. So in a whole run, a second xtask makes all this in the time that the
+//! Scenarios often wait. So in `test --all`, a second xtask makes all this in the time that the
 //! processors would be idle. A target still asks for what it needs: it then finds that done, waits
 //! for its lock, or meets the same error itself.
 
@@ -29,6 +29,8 @@ impl Artifact {
     pub fn ensure(self, sh: &Shell) -> Result<()> {
         match self {
             Self::Releases => releases::ensure(sh)?,
+            // Asking cargo again could mean waiting for the build of `ForeignScenarios`.
+            Self::ForeignBinary if sh.var_os("LAB_FOREIGN_BIN").is_some() => {}
             Self::ForeignBinary => sh.set_var("LAB_FOREIGN_BIN", build::binary(sh, Arch::FOREIGN)?),
             Self::Guests if sh.var_os("LAB_VM").is_some() => {}
             Self::Guests => sh.set_var("LAB_VM", setup::vm::ensure(sh)?),
@@ -49,7 +51,9 @@ pub fn make(sh: &Shell) -> Result<()> {
         Artifact::Guests,
         Artifact::ForeignScenarios,
     ];
-    all.map(|it| it.ensure(sh)).into_iter().collect()
+    all.map(|artifact| artifact.ensure(sh))
+        .into_iter()
+        .collect()
 }
 
 /// [`make`], in a process that runs only when nothing else wants to. It stops when this is dropped.
@@ -61,7 +65,8 @@ impl Background {
         setup::toolchain::ensure(sh)?;
         setup::toolchain::cross_compiler(sh)?;
 
-        let path = sh.create_dir(host::target_dir(sh)?)?.join("artifacts.log");
+        let logs = sh.create_dir(host::target_dir(sh)?.join("logs"))?;
+        let path = logs.join("artifacts.log");
         host::say(format!(
             "building for later targets in the background; see {}",
             path.display()

@@ -20,7 +20,7 @@ pub fn demo(sh: &Shell) -> Result<()> {
 
 pub fn bench(sh: &Shell, arguments: &[String]) -> Result<()> {
     prepare(sh, &[Need::Lab, Need::NodePrograms, Need::Containers])?;
-    package(sh, &[Arch::NATIVE])?;
+    package(sh, &[Arch::NATIVE], "bench")?;
     become_program(sh, "bench", "bench", &["--release"], arguments)
 }
 
@@ -37,6 +37,7 @@ fn become_program(
         "cargo build --locked -p {package} --bin {name} {profile...}"
     )
     .run()?;
+    ask_for_root(sh)?;
     let run = cargo_on(sh, package, "run")?.args(["--quiet", "--bin", name]);
     let error = Command::from(run.args(profile).arg("--").args(arguments)).exec();
     Err(error).context("cannot start cargo")
@@ -63,19 +64,29 @@ pub fn prepare(sh: &Shell, needs: &[Need]) -> Result<()> {
     installed
 }
 
-/// After [`prepare`], packages the binary under test and tells the lab where the files are.
-pub fn package(sh: &Shell, architectures: &[Arch]) -> Result<()> {
+/// After [`prepare`], packages the binaries under test and tells the lab where the files are. Each
+/// `target` has its own, since another may be reading its files.
+pub fn package(sh: &Shell, architectures: &[Arch], target: &str) -> Result<()> {
     let binary = |&arch: &Arch| match arch {
         Arch::NATIVE => Binary::read(arch, sh.var("CONSUL_REDIRECT_BIN")?.as_ref()),
-        _ => Binary::read(arch, &build::binary(sh, arch)?),
+        _ => Binary::read(arch, sh.var("LAB_FOREIGN_BIN")?.as_ref()),
     };
     let binaries: Vec<_> = architectures.iter().map(binary).collect::<Result<_>>()?;
     // Not target/dist, which may hold a release that is yet to be pushed.
-    let directory = host::target_dir(sh)?.join("tmp/dist");
+    let directory = host::target_dir(sh)?.join("tmp/dist").join(target);
     dist::package(sh, &binaries, &directory)?;
     sh.set_var("LAB_DIST", directory);
     let names = Vec::from_iter(architectures.iter().map(|arch| arch.name()));
     sh.set_var("LAB_ARCHITECTURES", names.join(" "));
+    Ok(())
+}
+
+/// Has sudo ask for its password now, and not in several targets at once.
+pub fn ask_for_root(sh: &Shell) -> Result<()> {
+    if !host::is_root() {
+        host::say("the lab makes namespaces and loads eBPF programs, so it runs through sudo");
+        cmd!(sh, "sudo true").quiet().run()?;
+    }
     Ok(())
 }
 
@@ -90,7 +101,6 @@ pub fn cargo_on<'a>(sh: &'a Shell, package: &str, subcommand: &str) -> Result<Cm
     if host::is_root() {
         return Ok(cargo);
     }
-    host::say("the lab makes namespaces and loads eBPF programs, so it runs through sudo");
     // sudo clears the environment. A command of this shell holds the variables that xtask has set.
     let own = Command::from(sh.cmd("env"));
     let own = own.get_envs().map(|(name, _)| name.to_owned());

@@ -25,7 +25,7 @@ enum Task {
     Build,
     /// Show real Consul agents answering through the redirector, in a two-node lab
     Demo,
-    /// Run every test, or those of one target
+    /// Run the quick tier of tests, all of them, or those of one target
     Test(test::Options),
     /// Run rustfmt, clippy, cargo-deny and actionlint
     Lint,
@@ -41,7 +41,7 @@ enum Task {
         #[arg(long)]
         native: bool,
     },
-    /// Make what the later targets of a whole test run need
+    /// Make what the later targets of `test --all` need
     #[command(hide = true)]
     Artifacts,
 }

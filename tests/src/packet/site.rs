@@ -1,7 +1,7 @@
 //! The node that every scenario starts from, in each shape and with each way to attach.
 
 use std::net::{IpAddr, SocketAddr};
-use std::thread;
+use std::{env, thread};
 
 use super::call::Call;
 use crate::bpf::{Hook, Kind, Program};
@@ -51,17 +51,25 @@ pub struct Site {
     pub lab: Lab,
 }
 
-/// Runs a scenario on four sites at once. A failure names its site, as the thread that panicked.
+/// Each shape with each way to attach. The first two have every shape and every way once.
+const SITES: [(Shape, Attach); 4] = [
+    (Shape::Routed, Attach::Tcx),
+    (Shape::Bridged, Attach::Clsact),
+    (Shape::Routed, Attach::Clsact),
+    (Shape::Bridged, Attach::Tcx),
+];
+
+/// Runs a scenario on four sites at once, or with `LAB_TWO_SITES` on the first two. A failure names
+/// its site, as the thread that panicked.
 pub fn on_every_site(scenario: impl Fn(&Site) + Sync) {
+    let count = env::var_os("LAB_TWO_SITES").map_or(SITES.len(), |_| 2);
     thread::scope(|scope| {
-        for shape in Shape::ALL {
-            for attach in [Attach::Tcx, Attach::Clsact] {
-                let scenario = &scenario;
-                thread::Builder::new()
-                    .name(format!("{shape:?}, {attach:?}"))
-                    .spawn_scoped(scope, move || scenario(&Site::new(shape, attach)))
-                    .unwrap();
-            }
+        for &(shape, attach) in &SITES[..count] {
+            let scenario = &scenario;
+            thread::Builder::new()
+                .name(format!("{shape:?}, {attach:?}"))
+                .spawn_scoped(scope, move || scenario(&Site::new(shape, attach)))
+                .unwrap();
         }
     });
 }

@@ -2,6 +2,7 @@
 //!
 //! Each scenario runs on a bridged and a routed node, with tcx and with clsact, and covers IPv4 and
 //! IPv6. Every node masquerades, filters by reverse path and drops INVALID packets; see [`site`].
+//! The quick tier takes two of those four nodes.
 
 use lab::packet::{call, kernel, site, traffic};
 
