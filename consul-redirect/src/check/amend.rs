@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use ipnet::IpNet;
 
-use super::values;
+use super::{derive, values};
 use crate::model::{
     callers::Need,
-    census::{Census, Workload},
+    census::{Census, Resident, Workload},
     rules::{Addresses, Namespace, PortSpec, Rule, RuleName, Selector, Source},
 };
 
@@ -23,12 +23,17 @@ pub(super) enum Amendment {
 }
 
 impl Census {
-    /// What has a rule select a workload's pods, if that is a DaemonSet.
-    pub(super) fn select(&self, workload: &Workload) -> Option<Amendment> {
-        let found = (self.daemon_sets.iter()).find(|it| it.template.workload == *workload)?;
+    /// What has a rule select a workload's pods, and none of its `neighbours`, if that is a DaemonSet.
+    pub(super) fn select(&self, workload: &Workload, neighbours: &[Resident]) -> Option<Amendment> {
+        let found = (self.daemon_sets.iter()).find(|it| it.template.workload == *workload);
+        let mut found = found?.clone();
+        let pods = (neighbours.iter())
+            .filter(|pod| pod.workload.namespace == workload.namespace)
+            .map(|pod| (pod.workload.clone(), pod.pod.labels.clone()));
+        derive::narrow(&mut found, &pods.collect::<Vec<_>>());
         Some(Amendment::Agents(
             workload.namespace.clone(),
-            found.selector.clone()?,
+            found.selector?,
         ))
     }
 }
@@ -42,10 +47,10 @@ impl Rule {
 /// For each of `needs`, the rule's key with the whole value that meets it, to paste over the old.
 pub(crate) fn advice(rule: &Rule, needs: &[Need]) -> Vec<String> {
     let changes: Vec<_> = needs.iter().cloned().map(Amendment::Need).collect();
-    let yaml = values::to_yaml([values::fields(&amended(rule.clone(), changes.iter()))]);
-    let is_needed = |line: &&str| needs.iter().any(|need| line.starts_with(need.key()));
-    let lines = yaml.lines().map(str::trim).filter(is_needed);
-    lines.map(str::to_owned).collect()
+    let fields = values::fields(&amended(rule.clone(), changes.iter()));
+    let keys = needs.iter().map(Need::key);
+    keys.map(|key| format!("{key}: {}", values::flow(&fields[key])))
+        .collect()
 }
 
 /// All of the rules, as Helm replaces a list whole. `None` if nothing changes.

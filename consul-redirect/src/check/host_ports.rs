@@ -76,7 +76,7 @@ fn of_claim(
         let fix = "if that pod is the agent, correct the rule's namespace and selector; if not, take the port out of the rule";
         let mut problem = Problem::failure(Cause::WrongAgents, message, fix).about(name);
         problem.spares_host_port = !entry.is_claimed() && !may_be_agent;
-        return Some(problem.amend(rule, forecast.census.select(workload)));
+        return Some(problem.amend(rule, forecast.census.select(workload, &[])));
     }
 
     if !forecast.selects(rule, holder) {

@@ -46,7 +46,7 @@ fn crowd<'a>(forecast: &Forecast<'a>, reason: &Reason, host: &'a Host) -> Proble
         });
         problem.amend(
             rule,
-            meant.and_then(|it| forecast.census.select(&it.workload)),
+            meant.and_then(|it| forecast.census.select(&it.workload, &host.pods)),
         )
     })
 }

@@ -39,7 +39,13 @@ pub(super) fn of_change(releases: [&Release; 2], census: &Census, is_hook: bool)
         .is_some()
     };
     let sets: Vec<_> = census.daemon_sets.iter().filter(is_agent).collect();
-    let successors = admission::successors(&sets, next, census);
+    // An uninstall deletes the policy last, and not at all while some node is not clean.
+    let policy = if next.rules.is_empty() {
+        installed
+    } else {
+        next
+    };
+    let successors = admission::successors(&sets, policy, census);
 
     let mut problems = examine(&after.beside(&installed.rules));
     problems.extend(stranded(next, census, &successors));

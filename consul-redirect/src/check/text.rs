@@ -26,6 +26,47 @@ impl Verdict {
             ),
         })
     }
+
+    /// The failures, or else the warnings, as sentences on one line. Each starts with a space.
+    pub(crate) fn to_paragraph(&self) -> String {
+        let level = if self.safe {
+            Level::Warning
+        } else {
+            Level::Failure
+        };
+        let findings: Vec<_> = (self.findings.iter())
+            .filter(|finding| finding.severity == level)
+            .collect();
+        let mut text = String::new();
+        for (number, finding) in (1..).zip(findings.iter().take(MOST_ROWS)) {
+            let place = match finding.nodes.len() {
+                0 => String::new(),
+                _ => format!(" ({})", on_nodes(finding.nodes.iter())),
+            };
+            let (message, fix) = (plain(&finding.message), plain(&finding.fix));
+            text += &format!(
+                " [{} {number}] {message}{place}. Fix: {fix}.",
+                level.label()
+            );
+        }
+        if let more @ 1.. = findings.len().saturating_sub(MOST_ROWS) {
+            text += &format!(" There are {more} more.");
+        }
+        if let Some(rules) = &self.rules {
+            let values = values::to_line(rules.iter().map(values::fields));
+            text += &format!(" These values have the changes; review them first: `{values}`.");
+        }
+        text
+    }
+}
+
+impl Level {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Failure => "FAIL",
+            Self::Warning => "WARN",
+        }
+    }
 }
 
 impl Display for Verdict {
@@ -131,11 +172,7 @@ impl Display for Activity {
 
 impl Display for Finding {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let label = match self.severity {
-            Level::Failure => "FAIL",
-            Level::Warning => "WARN",
-        };
-        writeln!(f, "{label}  {}", plain(&self.message))?;
+        writeln!(f, "{}  {}", self.severity.label(), plain(&self.message))?;
         if !self.nodes.is_empty() {
             writeln!(f, "      {}", on_nodes(self.nodes.iter()))?;
         }

@@ -4,7 +4,7 @@
 use ipnet::IpNet;
 
 use super::{
-    forecast::{Forecast, port_of},
+    forecast::{Forecast, host_ports, port_of},
     problem::{Cause, Problem},
 };
 use crate::model::{
@@ -14,8 +14,8 @@ use crate::model::{
     rules::{Addresses, PodPath, Protocol, Rule},
 };
 
-const FIX: &str = "keep what serves it, or first give the agents' pods their hostPorts back, as in \
-    \"Roll back\" of docs/migrate.md. If nobody needs those calls, set the chart's checks.preflight=false";
+const FIX: &str = "keep what serves it, or first give the agents' pods their hostPorts back \
+    (docs/migrate.md#roll-back). If nobody needs those calls, set the chart's checks.preflight=false";
 
 /// The calls that `installed` leads to a pod of `census`, and that neither `next` nor a hostPort would.
 pub(super) fn examine([installed, next]: [&Release; 2], census: &Census) -> Vec<Problem> {
@@ -30,6 +30,13 @@ pub(super) fn examine([installed, next]: [&Release; 2], census: &Census) -> Vec<
         for (was, backend, agent) in old.redirects() {
             // The agent's own hostPort takes over, and `host_ports` judges who gets its calls.
             if (old.holders(was.frontend)).any(|(holder, _)| holder.pod.uid == backend.uid) {
+                continue;
+            }
+            // The default rule has 8500, 8501 and 8502, and few agents listen on all three.
+            let declares_others =
+                (old.plan.entries.iter()).any(|it| it.rule == was.rule && it.is_declared);
+            let is_spare = !was.is_declared && declares_others;
+            if is_spare && host_ports(agent).next().is_some() {
                 continue;
             }
             let loss = if next.rules.is_empty() {
@@ -48,13 +55,10 @@ pub(super) fn examine([installed, next]: [&Release; 2], census: &Census) -> Vec<
                 port_of(was.frontend),
                 agent.workload
             );
-            // The default rule has 8500, 8501 and 8502, and few agents listen on all three.
-            let declares_others =
-                (old.plan.entries.iter()).any(|it| it.rule == was.rule && it.is_declared);
             problems.push(
                 Problem::failure(Cause::CutOff, message, FIX)
                     .about(format_args!("{} {}", was.rule, agent.workload))
-                    .warning_if(!was.is_declared && declares_others)
+                    .warning_if(is_spare)
                     .on(old.name),
             );
         }

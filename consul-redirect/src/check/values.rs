@@ -21,7 +21,32 @@ pub(crate) fn fields(rule: &Rule) -> Value {
 
 /// Takes the [`fields`] of each rule, and leaves out the defaults.
 pub(crate) fn to_yaml(rules: impl IntoIterator<Item = Value>) -> String {
-    const KEYS: [&str; 8] = [
+    let mut yaml = "rules:\n".to_owned();
+    for rule in rules {
+        let entries: Vec<_> = (entries(&rule))
+            .map(|(key, value)| format!("{key}: {}", flow(value)))
+            .collect();
+        let _ = writeln!(yaml, "  - {}", entries.join("\n    "));
+    }
+    yaml
+}
+
+/// The same on one line, where a comma in a selector would end it.
+pub(super) fn to_line(rules: impl IntoIterator<Item = Value>) -> String {
+    let rules = rules.into_iter().map(|rule| {
+        let entries = entries(&rule).map(|(key, value)| match key {
+            "selector" => format!("{key}: {value}"),
+            _ => format!("{key}: {}", flow(value)),
+        });
+        format!("{{{}}}", entries.collect::<Vec<_>>().join(", "))
+    });
+    format!("rules: [{}]", rules.collect::<Vec<_>>().join(", "))
+}
+
+/// A rule's keys in the order in which people write them, less those that have their default.
+fn entries(rule: &Value) -> impl Iterator<Item = (&'static str, &Value)> {
+    const KEYS: [&str; 9] = [
+        "name",
         "service",
         "namespace",
         "selector",
@@ -32,23 +57,13 @@ pub(crate) fn to_yaml(rules: impl IntoIterator<Item = Value>) -> String {
         "observe",
     ];
     let defaults = json!({"allowFrom": [], "datapath": "socket", "observe": false});
-
-    let mut yaml = "rules:\n".to_owned();
-    for rule in rules {
-        let _ = writeln!(yaml, "  - name: {}", flow(&rule["name"]));
-        for key in KEYS
-            .into_iter()
-            .filter(|key| !rule[key].is_null() && rule[key] != defaults[key])
-        {
-            let _ = writeln!(yaml, "    {key}: {}", flow(&rule[key]));
-        }
-    }
-    yaml
+    let entries = KEYS.into_iter().map(|key| (key, &rule[key]));
+    entries.filter(move |(key, value)| !value.is_null() && **value != defaults[key])
 }
 
 /// Helm reads YAML 1.1, in which a plain `no` is false and `8500:53` a number in base 60. So text is
 /// quoted, as JSON, unless it can be nothing else.
-fn flow(value: &Value) -> String {
+pub(super) fn flow(value: &Value) -> String {
     const WORDS: [&str; 9] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null"];
     let is_plain = |text: &str| {
         text.starts_with(|c: char| c.is_ascii_alphanumeric())

@@ -33,10 +33,13 @@ pub(super) struct ClusterFlags {
 impl ClusterFlags {
     /// With `is_role_new`, a 403 is tried again for a few seconds.
     pub(super) async fn connect(&self, is_role_new: bool) -> Result<Reader> {
-        let (kubeconfig, context) = (self.kubeconfig.clone(), self.context.clone());
-        let reader = Reader::connect(kubeconfig, context, is_role_new).await?;
+        let reader = self.connect_quietly(is_role_new).await?;
         progress(format_args!("reading the cluster at {}", reader.server()));
         Ok(reader)
+    }
+
+    pub(super) async fn connect_quietly(&self, is_role_new: bool) -> Result<Reader> {
+        Reader::connect(self.kubeconfig.clone(), self.context.clone(), is_role_new).await
     }
 }
 

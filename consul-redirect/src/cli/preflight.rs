@@ -1,13 +1,19 @@
 //! `check release`: the hook in front of each install, upgrade, rollback and uninstall of the chart.
 //!
-//! All that it says goes to stderr. Helm prints the pod's log, in which two streams come in any order.
+//! It answers in one paragraph. Helm 4 prints the pod's log as one quoted string, in which every line
+//! break and double quote would show as an escape.
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use clap::Parser;
 
-use super::{check::StripFlags, cluster, progress, run::RunFlags};
+use super::{
+    check::StripFlags,
+    cluster::{self, ReleaseFlags},
+    progress,
+    run::RunFlags,
+};
 use crate::{
-    check::{self, Verdict},
+    check::{self, Verdict, plain},
     model::{
         release::{Release, Revision, Stripping},
         scheduling::NodeFilter,
@@ -53,45 +59,45 @@ enum Loader {
 impl Flags {
     pub(super) async fn run(self) -> Result<()> {
         let mut revision = None;
-        let objection = match self.judge(&mut revision).await {
-            Ok(verdict) => {
-                progress(&verdict);
-                if verdict.safe {
-                    progress("This change cuts off no call.");
-                    return Ok(());
-                }
-                "for the failures above".to_owned()
+        let reasons = match self.judge(&mut revision).await {
+            Ok(verdict) if verdict.safe => {
+                let warnings = verdict.to_paragraph().replace('"', "'");
+                progress(format_args!("This change cuts off no call.{warnings}"));
+                return Ok(());
             }
-            Err(error) => format!("as it cannot be judged: {error:#}"),
+            Ok(verdict) => verdict.to_paragraph(),
+            Err(error) => format!(" It cannot be judged: {}.", plain(&format!("{error:#}"))),
         };
-        let (what, state) = match self.action {
-            Action::Upgrade => bail!("these values are refused, {objection}\nNothing has changed."),
-            Action::Rollback => ("rollback", "pending-rollback"),
-            Action::Uninstall => ("uninstall", "uninstalling"),
-        };
-        let release = &self.strip.release;
-        let (name, namespace) = (
-            release.release.as_deref().unwrap_or("RELEASE"),
-            &release.namespace,
-        );
-        let (revision, hint) = match revision {
-            Some(revision) => (
-                revision.to_string(),
-                "If Helm has pruned that revision, take",
+        let (what, recovery) = match self.action {
+            Action::Upgrade => ("these values are", String::new()),
+            Action::Rollback => (
+                "the rollback is",
+                self.recovery("pending-rollback", revision),
             ),
-            None => ("REVISION".to_owned(), "For REVISION, take"),
+            Action::Uninstall => ("the uninstall is", self.recovery("uninstalling", revision)),
         };
-        bail!(
-            "the {what} is refused, {objection}\n\
-             Nothing has changed, but Helm now has the release as {state}, and will not upgrade it. To end that, run:\n\n  \
-             helm rollback {name} {revision} -n {namespace} --no-hooks\n\n\
-             {hint} the last that was deployed, from `helm history {name} -n {namespace}`."
+        let reasons = reasons.replace('"', "'");
+        bail!("{what} refused, and nothing has changed.{reasons}{recovery}")
+    }
+
+    /// How to get the release out of the `state` in which Helm leaves it after a failed hook.
+    fn recovery(&self, state: &str, revision: Option<Revision>) -> String {
+        let ReleaseFlags { namespace, release } = &self.strip.release;
+        let name = release.as_deref().unwrap_or("RELEASE");
+        let (revision, hint) = match revision {
+            Some(revision) => (revision.to_string(), "If that revision is pruned"),
+            None => ("REVISION".to_owned(), "For REVISION"),
+        };
+        format!(
+            " Helm now has the release as {state}, and upgrades nothing until you run \
+             `helm rollback {name} {revision} -n {namespace} --no-hooks`. \
+             {hint}, take the last good one in `helm history`."
         )
     }
 
     /// Sets `revision` to the one in force as soon as that is known.
     async fn judge(&self, revision: &mut Option<Revision>) -> Result<Verdict> {
-        let reader = self.strip.cluster.connect(true).await?;
+        let reader = self.strip.cluster.connect_quietly(true).await?;
         let loaders = self.strip.release.find(&reader).await?;
         let mut installed = Release::default();
         if let Some(loaders) = &loaders {

@@ -30,7 +30,8 @@ pub fn measure(scale: &Scale, report: &mut Report) {
     let nodes = scale.clusters[1];
     // The other parts' pods would be agents with no loader.
     let lab = Lab::with_private_api(&[]);
-    let redirector = populate(&lab, nodes);
+    let (redirector, reports) = populate(&lab, nodes);
+    let mut renewals = 0;
 
     let mut table = Table::new(&[
         "Command",
@@ -42,7 +43,11 @@ pub fn measure(scale: &Scale, report: &mut Report) {
         "Lines",
     ]);
     let mut measure = |name: &str, args: &[&str], is_safe: bool, says: String| {
-        let runs = Vec::from_iter((0..scale.starts).map(|_| run(&lab, args, is_safe, &says)));
+        let runs = Vec::from_iter((0..scale.starts).map(|_| {
+            renewals += 1;
+            renew(&lab, &reports, renewals);
+            run(&lab, args, is_safe, &says)
+        }));
         let seconds = Samples::from_iter(runs.iter().map(|run| run.seconds));
         let cpu = Samples::from_iter(runs.iter().map(|run| run.cpu_seconds));
         let peak = runs.iter().map(|run| run.peak_bytes).max().unwrap();
@@ -113,7 +118,8 @@ pub fn measure(scale: &Scale, report: &mut Report) {
 }
 
 /// One node is real. Each other has a Node, an agent's pod, a loader's pod and a copy of its report.
-fn populate(lab: &Lab, nodes: usize) -> Redirector {
+/// Returns those copies too.
+fn populate(lab: &Lab, nodes: usize) -> (Redirector, Vec<String>) {
     let (api, node) = (lab.api(), lab.node());
     let clients = DaemonSet::consul_clients(api);
     let redirector = Redirector::install(api, RULES);
@@ -133,7 +139,6 @@ fn populate(lab: &Lab, nodes: usize) -> Redirector {
     });
     let lease = api.get(&Redirector::lease(&node));
 
-    let name = |number| format!("peer-{number}");
     // From the range for benchmarks.
     let ip = |half: u8, number| {
         IpAddr::from(Ipv4Addr::from_bits(
@@ -158,20 +163,20 @@ fn populate(lab: &Lab, nodes: usize) -> Redirector {
             .set(loader["metadata"]["uid"].clone())
             .unwrap();
     });
-    // Last, since a report goes stale.
     let template = &lease["metadata"];
     let report = template["annotations"]["consul-redirect/report"]
         .as_str()
         .unwrap();
+    let reports = Vec::from_iter((0..nodes - 1).map(|number| {
+        (report.replace(node.name(), &name(number)))
+            .replace(agent.name(), &name(number))
+            .replace(&node.ip().to_string(), &ip(0, number).to_string())
+    }));
     Writer::each(api, nodes - 1, |writer, number| {
         let peer = name(number);
-        let report = (report.replace(node.name(), &peer))
-            .replace(agent.name(), &peer)
-            .replace(&node.ip().to_string(), &ip(0, number).to_string());
         let mut copy = json!({"spec": lease["spec"], "metadata": {
             "name": format!("{NAME}-{peer}"),
             "labels": template["labels"],
-            "annotations": {"consul-redirect/report": report},
             "ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": peer, "uid": loaders[number].get()}],
         }});
         copy["spec"]["holderIdentity"] = json!(peer);
@@ -179,7 +184,24 @@ fn populate(lab: &Lab, nodes: usize) -> Redirector {
     });
     clients.set_desired(nodes);
     redirector.daemon_set.set_desired(nodes);
-    redirector
+    (redirector, reports)
+}
+
+fn name(number: usize) -> String {
+    format!("peer-{number}")
+}
+
+/// Writes each report again, as its loader would. Only a change has the API server note the time.
+fn renew(lab: &Lab, reports: &[String], round: usize) {
+    Writer::each(lab.api(), reports.len(), |writer, number| {
+        let report = reports[number].clone() + &" ".repeat(round);
+        let patch = json!({"metadata": {"annotations": {"consul-redirect/report": report}}});
+        writer.send(
+            "PATCH",
+            &format!("{LEASES}/{NAME}-{}", name(number)),
+            &patch,
+        );
+    });
 }
 
 fn command(lab: &Lab, args: &[&str]) -> Command {

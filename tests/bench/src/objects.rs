@@ -71,7 +71,7 @@ impl Writer {
         self.send("DELETE", &format!("{PODS}/{name}"), &at_once);
     }
 
-    fn send(&self, method: &str, path: &str, body: &Value) -> String {
+    pub fn send(&self, method: &str, path: &str, body: &Value) -> String {
         let request = Api::admin_request(method, path, Some(body));
         let mut response = self.client.run(request).unwrap();
         let answer = response.body_mut().read_to_string().unwrap();

@@ -195,7 +195,7 @@ impl Operator<'_> {
         const OBSERVES: &str = "the new rules only observe";
         let Self { site, desk, .. } = self;
         let [a, b] = site.nodes.each_ref().map(|node| node.name());
-        let (in_force, on_b) = (site.last_revision(RELEASE), format!("on node {b}\n"));
+        let (in_force, on_b) = (site.last_revision(RELEASE), format!("(on node {b})"));
         site.kubectl(&format!("label node {a} canary=true")).ok();
         let eligible = r#"--set-json 'eligibleNodes=[{"key": "canary", "operator": "Exists"}]'"#;
         for (flags, words) in [
@@ -207,9 +207,9 @@ impl Operator<'_> {
                 "--set 'extraArgs={--obsreve}'",
                 &["loaders would not start"],
             ),
-            ("--set mode=observe", &[OBSERVES, AGENTS, "fix: "]),
+            ("--set mode=observe", &[OBSERVES, AGENTS, "Fix: "]),
         ] {
-            let words = [words, &["Nothing has changed"]].concat();
+            let words = [words, &["refused, and nothing has changed"]].concat();
             assert_refused(site, desk, &format!("{UPGRADE} {flags}"), &words);
         }
 

@@ -13,6 +13,12 @@ pub fn assert_refused(site: &Site, desk: &Workstation, command: &str, words: &[&
     let refused = desk.follow(command);
     assert_eq!(refused.code, Some(1), "{refused:#?}");
     assert_says(&refused.stderr, words);
+    // Helm 4 quotes a hook's log.
+    let hook = refused
+        .stderr
+        .lines()
+        .find(|line| line.contains("is refused") || line.contains("are refused"));
+    assert!(!hook.is_some_and(|line| line.contains('\\')), "{hook:?}");
     assert_eq!(in_force(site), before, "{command}");
     site.assert_hooks_left_no_rights();
     refused.stderr
@@ -29,8 +35,9 @@ pub fn assert_refused_and_recover(
     revision: u64,
 ) {
     let (before, said) = (in_force(site), assert_refused(site, desk, command, words));
-    let mut lines = said.lines().map(str::trim);
-    let recovery = lines.find(|line| line.starts_with("helm rollback"));
+    let recovery = said
+        .split('`')
+        .find(|part| part.starts_with("helm rollback"));
     let expected = format!("helm rollback {RELEASE} {revision} -n {RELEASE} --no-hooks");
     assert_eq!(recovery, Some(&*expected), "{said}");
     desk.follow(&expected).ok();

@@ -98,6 +98,8 @@ fn always_ends_only_by_never_once_it_has_stripped_a_pod() {
     let [always, auto, never] =
         [Stripping::Always, Stripping::Auto, Stripping::Never].map(stripping);
     assert_eq!(judged(&always, &auto, &census(&[&[&clients()]])), NOTHING);
+    let removal = judged(&always, &Release::default(), &census(&[&[&clients()]]));
+    assert_eq!(removal, ["!cut_off n1"]);
     let mut census = stripped_at_admission();
     census.restricted.clear();
     assert_eq!(judged(&always, &auto, &census), ["!pods_rejected"]);

@@ -250,6 +250,13 @@ fn two_workloads_under_one_selector_fail_only_where_they_share_a_node() {
     let verdict = judged(&together);
     assert_eq!(found(&verdict), ["!two_workloads n1"]);
     assert_eq!(verdict.rules, Some(parse(SOUND)));
+
+    let mut sharing = census(&[&[&clients(), &gateway]]);
+    sharing.daemon_sets[0].selector = "app=consul".parse().ok();
+    assert_eq!(
+        first_install(&wide, &sharing, true).rules,
+        Some(parse(SOUND))
+    );
 }
 
 #[test]

@@ -248,7 +248,7 @@ fn a_caller_fails_with_the_values_that_serve_it_however_long_it_was_idle() {
     let amended = "[{name: a, ports: [8500], addresses: [node, 10.1.0.1], allowFrom: [10.0.0.2], datapath: packet}]";
     assert_eq!(verdict.rules, Some(parse(amended)));
 
-    let advice = "set `addresses: [node, 10.1.0.1/32]` and `allowFrom: [10.0.0.2/32]` and `datapath: packet` in rule a";
+    let advice = "set `allowFrom: [10.0.0.2/32]` and `addresses: [node, 10.1.0.1/32]` and `datapath: packet` in rule a";
     assert!(verdict.to_string().contains(advice), "{verdict}");
 
     let mut scene = calling(500_000);

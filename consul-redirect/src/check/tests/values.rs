@@ -22,6 +22,16 @@ fn amended(needs: impl Iterator<Item = Need>) -> Rule {
 }
 
 #[test]
+fn values_on_one_line_read_back_with_either_kind_of_quote() {
+    let rules = parse(
+        "[{name: a, selector: 'a=b,c in (1,2)', ports: ['53:1053/udp'], addresses: ['::1']}, {name: 'no', service: a/b}]",
+    );
+    let line = values::to_line(rules.iter().map(values::fields));
+    assert_eq!(parse(&line), rules);
+    assert_eq!(parse(&line.replace('"', "'")), rules);
+}
+
+#[test]
 fn values_read_back_as_the_same_rules() {
     let rules = parse(
         "- {name: '0x10', namespace: 'no', selector: 'a in (1,2),!b', ports: ['53:1053/udp', '80:http', '81:59']}
