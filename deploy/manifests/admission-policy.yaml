@@ -69,6 +69,10 @@ spec:
   variables:
     - name: labels
       expression: object.spec.template.?metadata.?labels.orValue({})
+    - name: isConsul
+      expression: >-
+        variables.labels[?'component'].orValue('') == 'client'
+        && (variables.labels[?'app'].orValue('') == 'consul' || variables.labels[?'chart'].orValue('') == 'consul-helm')
     - name: record
       expression: >-
         object.spec.template.?metadata.?annotations[?'consul-redirect/host-ports'].orValue('').split(',').filter(port, port != '')
@@ -81,17 +85,25 @@ spec:
     - name: rules
       expression: >-
         [variables.rule0].filter(rule, rule.home == request.namespace)
-    # The hostPorts that its pods would have.
-    - name: kept
+    - name: ports
       expression: >-
         (object.spec.template.spec.containers + object.spec.template.spec.?initContainers.orValue([]))
-        .map(container, container.?ports.orValue([]).filter(port, has(port.hostPort))
+        .map(container, container.?ports.orValue([]))
+    - name: isRestricted
+      expression: namespaceObject.metadata.?labels[?'pod-security.kubernetes.io/enforce'].orValue('') in ['baseline', 'restricted']
+    # The hostPorts that the admission policy would leave.
+    - name: kept
+      expression: >-
+        variables.ports.map(ports, ports.filter(port, has(port.hostPort))
         .map(port, string(port.hostPort) + (port.hostPort == port.containerPort ? '' : ':' + string(port.containerPort)) + '/' + port.protocol).join(','))
         .join(',').split(',').filter(port, port != '')
     - name: unserved
       expression: >-
         variables.record.filter(port, !variables.rules.exists(rule,
-        rule.selects && rule.enforces && port.find('^[0-9]*') + port.find('/.*') in rule.ports))
+        rule.selects && rule.enforces && port.find('^[0-9]*') + port.find('/.*') in rule.ports
+        && (rule.ports[port.find('^[0-9]*') + port.find('/.*')] in ['*', port.find('[0-9]*/').replace('/', '')]
+        || variables.ports.exists(ports, ports.exists(own,
+        own.?name.orValue('') == rule.ports[port.find('^[0-9]*') + port.find('/.*')] && string(own.containerPort) == port.find('[0-9]*/').replace('/', ''))))))
     # One that was stripped, or has a rule's port, is missed by the selectors, unless it is another release's.
     - name: isAgent
       expression: >-
@@ -99,22 +111,34 @@ spec:
         || (namespaceObject.metadata.?labels[?'consul-redirect/release'].orValue("consul-redirect") == "consul-redirect"
         && (variables.record.size() > 0
         || variables.kept.exists(port, variables.rules.exists(rule, port.find('^[0-9]*') + port.find('/.*') in rule.ports))))
+    - name: isNew
+      expression: oldObject == null && variables.rules.exists(rule, rule.selects && rule.enforces)
   validations:
-    - expression: >-
-        !variables.isAgent || variables.kept.size() == 0
-        || !(namespaceObject.metadata.?labels[?'pod-security.kubernetes.io/enforce'].orValue('') in ['baseline', 'restricted'])
+    - expression: "!variables.isAgent || variables.kept.size() == 0 || !variables.isRestricted"
       reason: Forbidden
       messageExpression: >-
         'Pod Security would reject the pods of DaemonSet ' + request.namespace + '/' + object.metadata.name + ', as nothing strips their hostPort '
         + variables.kept.join(', ') + '.
-        Repeat the command with the post-renderer strip-host-ports.
-        To go back to hostPort, first label the namespace pod-security.kubernetes.io/enforce=privileged'
+        Upgrade with the post-renderer strip-host-ports, or roll back to a revision that was made with it.
+        To go back to hostPort, first label the namespace pod-security.kubernetes.io/enforce=privileged.
+        Helm and kubectl apply the other objects of a chart all the same, so do not leave it half changed'
     - expression: "!variables.isAgent || variables.unserved.size() == 0"
       reason: Forbidden
       messageExpression: >-
         'DaemonSet ' + request.namespace + '/' + object.metadata.name + ' is stripped of hostPort ' + variables.unserved.join(', ') + ', which no rule would serve.
         First add that to a rule that selects its pods and does not observe, in release consul-redirect in namespace consul-redirect.
-        If another release serves it, label the namespace consul-redirect/release with the name of that one'
+        ' + (variables.isConsul && variables.unserved.exists(port, port.startsWith('8301/'))
+        ? 'Gossip needs both TCP and UDP, and allowFrom for the servers, the nodes and the pods.' : '') + '
+        If another release serves it, label the namespace consul-redirect/release with the name of that one.
+        Helm and kubectl apply the other objects of a chart all the same, so do not leave it half changed'
+    # The hook has judged every DaemonSet but one that is new.
+    - expression: >-
+        !variables.isNew || authorizer.serviceAccount("consul-redirect", "consul-redirect")
+        .group('').resource('pods').namespace(request.namespace).check('watch').allowed()
+      reason: Forbidden
+      messageExpression: >-
+        'no call would reach DaemonSet ' + request.namespace + '/' + object.metadata.name + ', as the loaders may not watch its pods. Their Role goes when a
+        namespace is deleted. To bring it back, first upgrade release consul-redirect in namespace consul-redirect with --reuse-values, or apply its manifests again'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

@@ -6,7 +6,7 @@
 use std::{net::Ipv6Addr, sync::Arc};
 
 use super::{
-    derive::port_spec,
+    derive::{port_spec, shuts_out_gossip},
     forecast::host_ports,
     problem::{Cause, Problem},
 };
@@ -60,6 +60,7 @@ pub(super) fn is_stripped(agent: &Resident, port: &ContainerPort, release: &Rele
         && (release.rules.iter()).any(|rule| {
             !rule.observe
                 && selects(rule)
+                && !(port.host_port).is_some_and(|own| shuts_out_gossip(rule, agent, own))
                 && rule.ports.iter().any(has_port)
                 && rule.addresses.iter().any(has_address)
         })

@@ -102,6 +102,11 @@ pub(crate) fn is_consul(labels: &Labels, component: &str) -> bool {
     (has("app", "consul") || has("chart", "consul-helm")) && has("component", component)
 }
 
+/// Whether a port is the gossip of a Consul client, which other nodes dial, and `rule` shuts them out.
+pub(super) fn shuts_out_gossip(rule: &Rule, agent: &Resident, port: u16) -> bool {
+    port == GOSSIP_PORT && rule.allow_from.is_empty() && is_consul(&agent.pod.labels, "client")
+}
+
 /// One rule for each `hostIP`, and another for gossip, so that opening that to the network does not
 /// open the agent's API. None if there is neither a hostPort nor a record, unless it is Consul.
 ///

@@ -41,8 +41,8 @@ pub(crate) fn preflight(
                 "stripHostPorts=always would take the hostPorts off the next pods of {}, and `check strip` does not say that they may go",
                 some_of(losing.iter().map(ToString::to_string).collect())
             );
-            let fix = "install these values with stripHostPorts=never first, and set `always` once \
-                       `consul-redirect check strip --wait` passes";
+            let fix = "install these values with stripHostPorts=auto first, or `never` if `always` is in force, \
+                       and set `always` once `consul-redirect check strip --wait` passes";
             problems.push(Problem::failure(Cause::StripUnproven, message, fix));
             problems.extend(objections.into_iter().flatten());
         }

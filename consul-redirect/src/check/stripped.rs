@@ -2,6 +2,7 @@
 
 use super::{
     amend::Amendment,
+    derive::shuts_out_gossip,
     forecast::Forecast,
     problem::{Cause, Problem},
 };
@@ -20,9 +21,14 @@ pub(super) fn examine(forecast: &Forecast<'_>, nodes: &NodeFilter) -> Vec<Proble
                 continue;
             }
             let unserved = (agent.pod.stripped.iter()).filter(|port| {
-                !has_loader || !rules().any(|rule| site.plan.enforces(&rule.name, port))
+                !has_loader
+                    || !rules().any(|rule| {
+                        site.plan.enforces(&rule.name, port)
+                            && !shuts_out_gossip(rule, agent, port.port)
+                    })
             });
             problems.extend(unserved.map(|port| {
+                let is_gossip = first.is_some_and(|rule| shuts_out_gossip(rule, agent, port.port));
                 let fix = match first {
                     None => format!(
                         "add the rules that `consul-redirect rules --daemonset {}/{}` prints",
@@ -31,6 +37,10 @@ pub(super) fn examine(forecast: &Forecast<'_>, nodes: &NodeFilter) -> Vec<Proble
                     Some(_) if !has_loader => {
                         "let the chart's nodeSelector and eligibleNodes take in the node".to_owned()
                     }
+                    Some(_) if is_gossip => format!(
+                        "gossip needs a rule with `allowFrom`, as `consul-redirect rules --daemonset {}/{} --gossip-from RANGES` prints it",
+                        workload.namespace, workload.name
+                    ),
                     Some(rule) => format!(
                         "see that rule {} has it among its ports, and does not observe",
                         rule.name
@@ -41,7 +51,7 @@ pub(super) fn examine(forecast: &Forecast<'_>, nodes: &NodeFilter) -> Vec<Proble
                 let subject = format!("{workload} {fix}");
                 let problem = Problem::failure(Cause::StrippedPort, message, fix);
                 let problem = problem.about(subject).on(site.name);
-                match first.filter(|rule| has_loader && !rule.observe) {
+                match first.filter(|rule| has_loader && !rule.observe && !is_gossip) {
                     Some(rule) => problem.amend(rule, [Amendment::Need(Need::Ports(port.clone()))]),
                     None => problem,
                 }

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::model::{
     census::{Census, Host},
-    plan::{Backend, Decision, Entry},
+    plan::{Backend, Decision, Entry, Frontend},
     release::Release,
     rules::{Addresses, PodPath, Protocol, Rule},
 };
@@ -37,6 +37,14 @@ pub(super) fn examine([installed, next]: [&Release; 2], census: &Census) -> Vec<
                 (old.plan.entries.iter()).any(|it| it.rule == was.rule && it.is_declared);
             let is_spare = !was.is_declared && declares_others;
             if is_spare && host_ports(agent).next().is_some() {
+                continue;
+            }
+            // The rule leads elsewhere than the hostPort did, so it serves nobody.
+            let Frontend { address, protocol } = was.frontend;
+            if agent.pod.stripped.iter().any(|spec| {
+                (spec.port, spec.protocol) == (address.port(), protocol)
+                    && !spec.leads_to(backend.address.port())
+            }) {
                 continue;
             }
             let loss = if next.rules.is_empty() {

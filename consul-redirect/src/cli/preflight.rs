@@ -90,7 +90,7 @@ impl Flags {
         };
         format!(
             " Helm now has the release as {state}, and upgrades nothing until you run \
-             `helm rollback {name} {revision} -n {namespace} --no-hooks`. \
+             `helm rollback {name} {revision} -n {namespace} --no-hooks`, twice if Helm 3 misses an object. \
              {hint}, take the last good one in `helm history`."
         )
     }

@@ -92,12 +92,13 @@ impl Plan {
         self.entries.get(index)
     }
 
-    /// Whether a rule has a port on this node, and does more than observe it.
+    /// Whether a rule has a port on this node, leads it to no other target, and does more than observe.
     pub(crate) fn enforces(&self, rule: &RuleName, spec: &PortSpec) -> bool {
         self.entries.iter().any(|entry| {
             let Frontend { address, protocol } = entry.frontend;
             (&entry.rule, address.port(), protocol) == (rule, spec.port, spec.protocol)
                 && !entry.observe
+                && (entry.backend()).is_none_or(|to| spec.leads_to(to.address.port()))
         })
     }
 

@@ -91,20 +91,31 @@ spec:
 {{/*
 The variables that both policies on agents start with. .pod is the CEL of a pod or a pod template.
 A rule's `ports` map a hostPort, such as "8501/TCP", to its target. A Service rule has no selector at render
-time: it strips nothing, and is taken to select every pod of its namespace.
+time: it strips nothing, and is taken to select every pod of its namespace, at the ports that it lists and any
+target ("*"). Other nodes dial Consul's gossip, so a rule with no allowFrom does not have that port.
 */}}
 {{- define "consul-redirect.ruleVariables" -}}
 - name: labels
   expression: {{ .pod }}.?metadata.?labels.orValue({})
+- name: isConsul
+  expression: >-
+    variables.labels[?'component'].orValue('') == 'client'
+    && (variables.labels[?'app'].orValue('') == 'consul' || variables.labels[?'chart'].orValue('') == 'consul-helm')
 - name: record
   expression: >-
     {{ .pod }}.?metadata.?annotations[?'consul-redirect/host-ports'].orValue('').split(',').filter(port, port != '')
 {{- $names := list }}
 {{- range $index, $rule := .root.Values.rules }}
   {{- $ports := dict }}
-  {{- range ternary .ports (list 8500 8501 8502) (hasKey . "ports") }}
+  {{- range ternary .ports (ternary list (list 8500 8501 8502) (hasKey . "service")) (hasKey . "ports") }}
     {{- $numbers := toString . | regexFind `^[^/]*` | splitList ":" }}
-    {{- $_ := set $ports (printf "%s/%s" (first $numbers) (ternary "UDP" "TCP" (toString . | lower | hasSuffix "/udp"))) (last $numbers) }}
+    {{- $protocol := ternary "UDP" "TCP" (toString . | lower | hasSuffix "/udp") }}
+    {{- $_ := set $ports (printf "%s/%s" (first $numbers) $protocol) (ternary "*" (last $numbers) (hasKey $rule "service")) }}
+  {{- end }}
+  {{- $served := toJson $ports }}
+  {{- $local := omit $ports "8301/TCP" "8301/UDP" }}
+  {{- if and (not .allowFrom) (ne (len $local) (len $ports)) }}
+    {{- $served = printf "variables.isConsul ? %s : %s" (toJson $local) $served }}
   {{- end }}
   {{- $addresses := list }}
   {{- range .addresses | default (list "node") }}
@@ -116,7 +127,7 @@ time: it strips nothing, and is taken to select every pod of its namespace.
   expression: >-
     {"home": dyn({{ include "consul-redirect.ruleNamespace" . | toJson }}),
     "selects": dyn({{ ternary "true" (include "consul-redirect.selectorCel" (.selector | default "app=consul,component=client")) (hasKey . "service") }}),
-    "ports": dyn({{ toJson $ports }}), "addresses": dyn({{ toJson $addresses }}),
+    "ports": dyn({{ $served }}), "addresses": dyn({{ toJson $addresses }}),
     "enforces": dyn({{ $enforces }}), "strips": dyn({{ and $enforces (not (hasKey . "service")) }})}
 {{- end }}
 - name: rules

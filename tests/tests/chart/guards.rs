@@ -7,7 +7,7 @@ use crate::policies::{RECORD, Release, agent, daemon_set, with};
 
 fn stripped(record: &str) -> Value {
     with(
-        &agent(json!([])),
+        &agent(json!([{"containerPort": 8600, "protocol": "UDP", "name": "dns"}])),
         "metadata/annotations",
         json!({RECORD: record}),
     )
@@ -23,7 +23,8 @@ fn each_guard_refuses_only_what_would_cut_calls_off() {
     let earlier = daemon_set(&agent(host_ports(&[8500])));
     (lab.api()).create(&sets, &with(&earlier, "metadata/name", json!("earlier")));
     let rules = [
-        json!({"ports": [8500, 8501, "53:dns/udp"]}),
+        json!({"ports": [8500, 8501, "53:dns/udp", 8301]}),
+        json!({"ports": ["8301/udp"], "allowFrom": ["10.0.0.0/8"]}),
         json!({"ports": [9000], "observe": true}),
         json!({"ports": [4317], "service": "agents"}),
     ];
@@ -33,6 +34,18 @@ fn each_guard_refuses_only_what_would_cut_calls_off() {
     an_unchanged_template_passes(&release, &format!("{sets}/earlier"));
     a_stripped_port_needs_a_rule(&release);
     the_namespace_stays(&release);
+
+    // As when the agents' namespace is deleted, and made again.
+    let (agents, home) = (stripped("8500/TCP"), &release.open);
+    let roles = format!("/apis/rbac.authorization.k8s.io/v1/namespaces/{home}/roles");
+    lab.api().delete(&roles);
+    release.wait_for_refusal(home, &agents, "the loaders may not watch its pods");
+
+    release.apply(json!({"nodeSelector": {"canary": true}}), &rules);
+    release.wait_for_refusal(home, &agents, "may run where no loader does");
+    let confined = with(&agents, "spec/nodeSelector", json!({"canary": "true"}));
+    assert_eq!(release.refusal(home, &confined), "");
+    assert_eq!(release.refusal(home, &agent(host_ports(&[8500]))), "");
 
     release.apply(json!({"mode": "observe"}), &rules);
     release.wait_for_refusal(&release.open, &stripped("8500/TCP"), "no rule would serve");
@@ -68,7 +81,8 @@ fn a_stripped_port_needs_a_rule(release: &Release) {
     for (record, unserved) in [
         ("8500/TCP,8501/TCP,53:8600/UDP,4317/TCP", None),
         ("", None),
-        ("8500/TCP,8301/TCP,8301/UDP", Some("8301/TCP, 8301/UDP,")),
+        ("8500/TCP,8301/TCP,8301/UDP", Some("8301/TCP,")),
+        ("8500:9500/TCP,53/UDP", Some("8500:9500/TCP, 53/UDP,")),
         ("8500/UDP", Some("8500/UDP,")),
         ("9000/TCP", Some("9000/TCP,")),
         ("nonsense", Some("nonsense,")),
@@ -78,6 +92,9 @@ fn a_stripped_port_needs_a_rule(release: &Release) {
             (refusal, None) => assert_eq!(refusal, "", "{record}"),
         }
     }
+
+    let gossip = release.refusal(&release.open, &stripped("8301/TCP"));
+    assert_says(&gossip, &["Gossip needs both TCP and UDP, and allowFrom"]);
 
     let unselected = with(&stripped("8500/TCP"), "metadata/labels/app", json!("other"));
     assert_says(&release.refusal(&release.open, &unselected), &["no rule"]);

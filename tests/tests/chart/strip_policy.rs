@@ -63,7 +63,7 @@ fn it_takes_only_the_ports_that_an_enforcing_rule_serves() {
     release.apply(
         json!({"stripHostPorts": "always"}),
         &[
-            json!({"ports": [8500, "8301/udp", "53:8600/UDP", "8502:grpc"]}),
+            json!({"ports": [8500, "8125/udp", 8301, "53:8600/UDP", "8502:grpc"]}),
             json!({"ports": [4317], "addresses": ["127.0.0.1", "fd00::/64"]}),
             json!({"ports": [4318], "addresses": ["all"]}),
             json!({"ports": [9000], "observe": true}),
@@ -83,9 +83,10 @@ fn it_takes_only_the_ports_that_an_enforcing_rule_serves() {
     let at = |ip: &str| json!({"hostIP": ip});
     for (ports, expected) in [
         (
-            vec![port(8301, 8301, none()), port(8301, 8301, udp())],
-            "8301/UDP; 8301",
+            vec![port(8125, 8125, none()), port(8125, 8125, udp())],
+            "8125/UDP; 8125",
         ),
+        (vec![port(8301, 8301, none())], "; 8301"),
         (vec![port(53, 8600, udp())], "53:8600/UDP;"),
         (
             vec![port(53, 53, udp()), port(8500, 80, none())],
@@ -209,6 +210,21 @@ fn the_guard_refuses_a_host_port_that_the_policy_would_leave() {
         &release.refusal(&release.strict, &renamed),
         &["8500/TCP, 8501/TCP"],
     );
+}
+
+#[test]
+fn a_new_daemon_set_that_would_be_stripped_must_keep_to_the_loaders_nodes() {
+    const REFUSAL: &str = "may run where no loader does";
+    let (release, agents) = (Release::on(&LAB), agent(host_ports(&[8500])));
+    release.apply(json!({"nodeSelector": {"pool": "a"}}), &[json!({})]);
+    release.wait_for_refusal(&release.strict, &agents, REFUSAL);
+    assert_eq!(release.refusal(&release.open, &agents), "");
+
+    let always = json!({"nodeSelector": {"pool": "a"}, "stripHostPorts": "always"});
+    release.apply(always, &[json!({})]);
+    release.wait_for_refusal(&release.open, &agents, REFUSAL);
+    let confined = with(&agents, "spec/nodeSelector", json!({"pool": "a"}));
+    assert_eq!(release.refusal(&release.open, &confined), "");
 }
 
 #[test]

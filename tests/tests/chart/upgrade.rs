@@ -3,7 +3,8 @@
 use std::fs;
 
 use lab::tools::{self, Release};
-use lab::{Lab, Reached, Refused, docs, eventually, finish, json, scratch};
+use lab::workstation::{Deployer, Workstation};
+use lab::{Lab, Reached, Refused, assert_says, docs, eventually, finish, json, scratch};
 
 use crate::support::{IMAGE, deploy, object, objects, render, tool_in};
 
@@ -67,6 +68,27 @@ fn a_redirecting_loader_does_not_enforce_the_new_rules_of_another_mode() {
             eventually(|| pod.dial(node.ip(), 8501), Refused);
         }
     }
+}
+
+/// No kubelet runs the hook here, so it fails by its time.
+#[test]
+fn helm_3_recovers_from_a_refused_rollback_at_the_second_try() {
+    let (lab, name) = (Lab::start(), scratch::unique(NAME));
+    let desk = Workstation::new(lab.api(), Deployer::Helm3);
+    let helm = |words: &str| desk.follow(&format!("helm {words} -n {name}"));
+    let upgrade =
+        format!("upgrade --install {name} deploy/chart {IMAGE} --create-namespace --no-hooks");
+    helm(&upgrade).ok();
+    helm(&format!("{upgrade} --set metrics.enabled=true")).ok();
+    assert_eq!(
+        helm(&format!("rollback {name} 1 --timeout 1s")).code,
+        Some(1)
+    );
+
+    let recovery = format!("rollback {name} 2 --no-hooks");
+    assert_says(&helm(&recovery).stderr, &["no Service with the name"]);
+    helm(&recovery).ok();
+    assert_says(&helm(&format!("status {name}")).ok(), &["STATUS: deployed"]);
 }
 
 #[test]

@@ -120,7 +120,7 @@ fn a_stripped_port_with_no_rule_is_a_failure_everywhere_and_is_never_claimed() {
         .create();
     assert_says(
         &site.refusal(ALL),
-        &["stripped of hostPort 8500/tcp", bare.name()],
+        &["stripped of hostPort 8501/tcp", bare.name()],
     );
 
     let loader = redirector.start_loader(&bare);

@@ -228,7 +228,7 @@ fn a_report_from_before_an_outage_is_no_yes() {
     waiting.wait_for_log(&["waiting for up to", "could not tell of"]);
 
     // The other node has gone on writing.
-    let unproven = || site.verdict(STRIP)["findings"][0].take();
+    let unproven = || site.verdict(STRIP)["findings"][0].clone();
     wait_until("the report to be old", || unproven()["code"] == "unproven");
     assert_eq!(unproven()["nodes"], json!([node.name()]));
     node.sh(&format!("iptables -D {rule}"));

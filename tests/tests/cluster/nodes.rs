@@ -35,7 +35,7 @@ fn an_unprivileged_release_copes_with_bare_unselected_and_unreachable_nodes() {
         "uninstallHook": {"timeoutSeconds": 35},
         "rules": [{
             "name": "consul",
-            "ports": [8500, "8600/udp"],
+            "ports": [8500, 8502, "8600/udp"],
             "allowFrom": [a.pod_range().to_string()],
         }],
     }));
@@ -50,6 +50,7 @@ fn an_unprivileged_release_copes_with_bare_unselected_and_unreachable_nodes() {
     callers.assert_none_failed();
 
     a_node_that_leaves_the_selector_is_cleaned(&site, &callers);
+    site.remove_consul();
     the_hook_names_an_unreachable_node(&site);
 }
 

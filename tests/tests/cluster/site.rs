@@ -130,6 +130,15 @@ impl Site {
         self.desk.follow(commands)
     }
 
+    /// Uninstalls Consul, so that no agent relies on our release.
+    pub fn remove_consul(&self) {
+        self.follow("helm uninstall consul -n consul").ok();
+        lab::eventually(
+            || self.kubectl("get pods -n consul -o name").ok(),
+            String::new(),
+        );
+    }
+
     pub fn uninstall(&self) -> Finished {
         finish(
             self.client("helm")

@@ -58,6 +58,7 @@ fn helm_upgrades_the_release_and_rolls_back_with_no_failed_call() {
     follow_a_node_port_service(&site, &callers);
     callers.assert_none_failed();
 
+    site.remove_consul();
     site.uninstall().ok();
     site.assert_uninstalled();
 }

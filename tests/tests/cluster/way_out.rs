@@ -17,7 +17,7 @@ const TAINT: &str = "consul-redirect/not-ready";
 #[test]
 fn host_port_serves_again_and_the_release_goes_with_no_image_of_ours() {
     let site = Site::start();
-    let ports = [8500.to_string(), format!("{REDIRECT_ONLY}:8500")];
+    let ports = ["8500", "8502", &format!("{REDIRECT_ONLY}:8500")];
     let mut values = json!({
         "rules": [{"name": "consul", "ports": ports}],
         "uninstallHook": {"timeoutSeconds": 1},

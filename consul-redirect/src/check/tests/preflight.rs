@@ -175,3 +175,30 @@ fn always_may_not_strip_a_twin_that_no_loader_can_reach() {
     census.out_of_reach[0].nodes = serde_json::from_value(windows).unwrap();
     assert_eq!(judged(&none, &always, &census), ["no_agent"]);
 }
+
+#[test]
+fn a_rule_that_leads_elsewhere_than_the_record_serves_nobody_and_can_be_corrected() {
+    let mut agent = clients().recorded();
+    agent.pod.stripped = vec!["8500:9500".parse().unwrap()];
+    let (census, sound) = (census(&[&[&agent]]), release(SOUND));
+    let verdict = check::rules([&sound, &sound], &census, false);
+    assert_eq!(found(&verdict), ["!stripped_port n1"]);
+    let corrected = release("[{name: a, ports: ['8500:9500']}]");
+    assert_eq!(verdict.rules.unwrap(), corrected.rules);
+    assert_eq!(judged(&sound, &corrected, &census), NOTHING);
+}
+
+#[test]
+fn only_a_rule_that_lets_other_nodes_in_serves_gossip() {
+    let census = census(&[&[&template("consul", "client", &[8301]).recorded()]]);
+    for (rule, expected) in [
+        ("ports: [8500]", &["!stripped_port n1"][..]),
+        ("ports: [8301]", &["!stripped_port n1"]),
+        ("ports: [8301], allowFrom: [10.0.0.0/8]", &[]),
+    ] {
+        let next = release(&format!("[{{name: a, {rule}}}]"));
+        let verdict = check::rules([&next, &next], &census, false);
+        assert_eq!(found(&verdict), expected, "{rule}");
+        assert_eq!(verdict.rules, None);
+    }
+}

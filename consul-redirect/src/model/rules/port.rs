@@ -68,8 +68,12 @@ impl PortSpec {
         }
     }
 
+    pub(crate) fn leads_to(&self, number: u16) -> bool {
+        self.target == TargetPort::Number(number)
+    }
+
     pub(crate) fn is_remapped(&self) -> bool {
-        self.target != TargetPort::Number(self.port)
+        !self.leads_to(self.port)
     }
 }
 
