@@ -1,13 +1,17 @@
 //! The product on a node: `run` in the background, and the other commands.
 
 use std::ffi::{OsStr, OsString};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::{Finished, Host, Machine, Metrics, Process, Response, finish, tools, wait_for};
+
+/// After this long, the loader's HTTP server closes a connection, answered or not.
+const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
 
 /// Describes a loader. It is always confined to its node's cgroup and pin directory.
 #[derive(Clone)]
@@ -152,10 +156,20 @@ pub struct Loader {
 }
 
 impl Loader {
-    /// Makes a GET on its HTTP server.
+    /// Makes a GET on its HTTP server. Asks again if the connection reached the end of its life
+    /// unanswered: other scenarios can hold the kernel's one lock on interfaces for that long.
     pub fn get(&self, path: &str) -> io::Result<Response> {
-        self.host
-            .http_get(&format!("http://127.0.0.1:{}{path}", self.port))
+        let url = format!("http://127.0.0.1:{}{path}", self.port);
+        wait_for("the loader to answer", || {
+            let asked = Instant::now();
+            let has_expired = |error: &io::Error| {
+                error.kind() == ErrorKind::UnexpectedEof && asked.elapsed() >= CONNECTION_LIFETIME
+            };
+            match self.host.http_get(&url) {
+                Err(error) if has_expired(&error) => Err(error.to_string()),
+                outcome => Ok(outcome),
+            }
+        })
     }
 
     #[track_caller]
