@@ -1,7 +1,6 @@
 //! Running the commands of one target, with their output kept apart from the others'.
 
 use std::fs::{self, File};
-use std::io::{self, Write as _};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -28,10 +27,9 @@ impl Job {
         let outcome = self.run_commands();
 
         let output = fs::read(log)?;
-        let mut stdout = io::stdout().lock();
-        writeln!(stdout, "\n==== {} ====", self.name)?;
-        stdout.write_all(&output)?;
-        stdout.flush()?;
+        let output = String::from_utf8_lossy(&output);
+        // In one call, so that no other job's output comes between.
+        println!("\n==== {} ====\n{}", self.name, output.trim_end());
         outcome
     }
 
