@@ -96,6 +96,16 @@ impl Sandbox {
         self.machine.free(link.member);
     }
 
+    /// Frees its address and the routes to it, and leaves its interface, as a teardown that fails does.
+    pub fn leak(&self) {
+        if self.machine.shape() == Shape::Routed {
+            for ip in self.ips() {
+                self.machine.ip_batch(&format!("route delete {ip}"));
+            }
+        }
+        self.machine.free(self.link().member);
+    }
+
     /// What its CNI returned.
     pub(crate) fn cni_result(&self) -> Value {
         let mut interfaces =

@@ -46,6 +46,9 @@ pub(crate) struct Entry {
     /// Whether the agent, or the last one if there is none now, declares the port.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_declared: bool,
+    /// While there is no view: the backend that the frontend has lost, and follows if it comes back.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lost_backend: Option<Backend>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

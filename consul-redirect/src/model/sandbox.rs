@@ -28,6 +28,8 @@ pub(crate) struct Local {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Sandbox {
     pub veth: Veth,
+    /// Whether the node's end is up.
+    pub is_up: bool,
     /// The addresses on the node's end.
     pub gateways: Vec<IpAddr>,
     /// The addresses on the far end.
@@ -60,6 +62,16 @@ impl Local {
     /// The newest sandbox that has one of `ips`.
     pub(crate) fn holder_of(&self, ips: &[IpAddr]) -> Option<&Sandbox> {
         (self.sandboxes.iter()).rfind(|sandbox| sandbox.ips.iter().any(|ip| ips.contains(ip)))
+    }
+
+    /// Whether the runtime has recorded one of `ips` for a later sandbox than the one behind `veth`.
+    /// The address then leads there, even if the earlier veth was never deleted.
+    pub(crate) fn is_reassigned(&self, ips: &[IpAddr], veth: Option<&Veth>) -> bool {
+        let index = veth.map_or(0, |veth| veth.index);
+        (self.sandboxes.iter().rev())
+            .take_while(|sandbox| sandbox.veth.index > index)
+            .filter_map(|sandbox| sandbox.owner.as_ref())
+            .any(|owner| owner.ips.iter().any(|ip| ips.contains(ip)))
     }
 
     /// The newest sandbox that the runtime has made for a pod.

@@ -111,6 +111,7 @@ impl Sandboxes {
                     index,
                     name: device.name.clone(),
                 },
+                is_up: device.is_up,
                 gateways: device.ips().collect(),
                 ips: device.far_ips().collect(),
                 owner: self.records.of(&device.name, is_true).map(|record| Owner {

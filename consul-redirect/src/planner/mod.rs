@@ -4,6 +4,7 @@
 mod addresses;
 mod backend;
 pub(crate) mod callers;
+mod carry;
 mod facts;
 mod frontends;
 mod placement;
@@ -13,9 +14,9 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+pub(crate) use carry::carry_over;
 pub(crate) use facts::Facts;
 use ipnet::IpNet;
-pub(crate) use placement::carry_over;
 
 use self::{backend::Agents, frontends::Claim, placement::Placements};
 use crate::model::{
@@ -155,5 +156,6 @@ fn entry(
         yields: !claim.is_balanced,
         is_balanced: claim.is_balanced,
         is_declared,
+        lost_backend: None,
     }
 }

@@ -7,6 +7,9 @@
 //! 2. The veth that the pod was bound to. Once that is gone, so is the pod, whoever has its address,
 //!    until the status tells of a later sandbox.
 //! 3. The status, with the veth that has its address. Only here is there any guessing.
+//!
+//! Whichever tells, the pod is not there while its veth is down, or once the runtime has given its
+//! address to a later sandbox.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -14,7 +17,7 @@ use k8s_openapi::jiff::SignedDuration;
 
 use super::facts::Facts;
 use crate::model::{
-    plan::{AddressSource, Decision, Plan},
+    plan::{AddressSource, Plan},
     sandbox::{Binding, Link, Local, Sandbox, Stamp, Veth},
     view::{Pod, View},
 };
@@ -23,6 +26,7 @@ use crate::model::{
 pub(super) const BOOT_MARGIN: SignedDuration = SignedDuration::from_secs(30);
 
 const GONE: &str = "has lost its interface";
+const DOWN: &str = "has an interface that is down";
 const TAKEN: &str = "reports an IP that a later pod has";
 
 /// Where a pod is.
@@ -33,7 +37,7 @@ pub(super) struct Placement {
 }
 
 impl Placement {
-    fn by_status(ips: &[IpAddr], sandbox: Option<&Sandbox>) -> Self {
+    pub(super) fn by_status(ips: &[IpAddr], sandbox: Option<&Sandbox>) -> Self {
         Self {
             ips: ips.to_vec(),
             veth: sandbox.map(|sandbox| sandbox.veth.clone()),
@@ -41,7 +45,7 @@ impl Placement {
         }
     }
 
-    fn by_record(local: &Local, uid: &str) -> Option<Self> {
+    pub(super) fn by_record(local: &Local, uid: &str) -> Option<Self> {
         local.recorded_for(uid).map(|(veth, owner)| Self {
             ips: owner.ips.clone(),
             veth: Some(veth.clone()),
@@ -49,12 +53,27 @@ impl Placement {
         })
     }
 
-    fn binding(&self, local: &Local, status: Option<Stamp>) -> Binding {
-        let unseen = Link::Unseen {
-            newest: local.newest(),
+    /// Fails if calls to these addresses would not reach the pod.
+    pub(super) fn check(&self, local: &Local) -> Result<(), &'static str> {
+        match self.veth.as_ref().map(|veth| local.behind(veth)) {
+            Some(None) => Err(GONE),
+            _ if local.is_reassigned(&self.ips, self.veth.as_ref()) => Err(TAKEN),
+            Some(Some(sandbox)) if !sandbox.is_up => Err(DOWN),
+            _ => Ok(()),
+        }
+    }
+
+    /// The binding of a pod that was found here. An address that has been reassigned is lost for good.
+    pub(super) fn binding(&self, local: &Local, status: Option<Stamp>) -> Binding {
+        let link = match &self.veth {
+            veth if local.is_reassigned(&self.ips, veth.as_ref()) => Link::Gone,
+            Some(veth) => Link::Veth(veth.clone()),
+            None => Link::Unseen {
+                newest: local.newest(),
+            },
         };
         Binding {
-            link: self.veth.clone().map_or(unseen, Link::Veth),
+            link,
             ips: self.ips.clone(),
             status,
         }
@@ -112,7 +131,7 @@ impl<'a> Placements<'a> {
             (Err(_), None) => None,
         };
         (self.bindings).extend(binding.map(|binding| (pod.uid.clone(), binding)));
-        placed
+        placed.and_then(|placement| placement.check(local).map(|()| placement))
     }
 
     fn recorded(&self, pod: &Pod) -> Option<Placement> {
@@ -208,36 +227,4 @@ fn still_there<'a>(bound: &Binding, local: &'a Local) -> Option<&'a Sandbox> {
     local.behind(veth).filter(|own| {
         own.ips.iter().any(|ip| bound.ips.contains(ip)) || local.holder_of(&bound.ips).is_none()
     })
-}
-
-/// The last loader's plan, for as long as there is no view: the same pods, where the node now has
-/// them. A backend whose veth has gone keeps that veth, by which the kernel refuses its calls.
-pub(crate) fn carry_over(last: &Plan, local: &Local) -> Plan {
-    let mut plan = last.clone();
-    for entry in &mut plan.entries {
-        let Decision::Redirect(backend) = &mut entry.decision else {
-            continue;
-        };
-        let bound = last.bindings.get(&backend.uid);
-        let ip = backend.address.ip();
-        let placement = Placement::by_record(local, &backend.uid).or_else(|| {
-            // Release 0.1.0 stored no bindings.
-            let holder = local.holder_of(&[ip]).filter(|_| bound.is_none())?;
-            Some(Placement::by_status(&holder.ips, Some(holder)))
-        });
-        let Some(placement) = placement else { continue };
-        let ips = || {
-            placement
-                .ips
-                .iter()
-                .filter(|it| it.is_ipv4() == ip.is_ipv4())
-        };
-        if let Some(&now) = ips().find(|it| **it == ip).or(ips().next()) {
-            let status = bound.and_then(|bound| bound.status.clone());
-            (plan.bindings).insert(backend.uid.clone(), placement.binding(local, status));
-            backend.address.set_ip(now);
-            (backend.veth, backend.source) = (placement.veth, placement.source);
-        }
-    }
-    plan
 }

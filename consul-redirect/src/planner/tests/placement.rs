@@ -35,6 +35,7 @@ impl History {
         let (name, ips) = (format!("veth{index}"), vec![ip(address)]);
         let sandbox = Sandbox {
             veth: Veth { index, name },
+            is_up: true,
             gateways: Vec::new(),
             owner: owner.map(|uid| Owner {
                 uid: uid.into(),
@@ -72,6 +73,17 @@ impl History {
             let plan = planner::plan(&rules, &view, facts);
             assert_eq!(outline(&plan), leads_to.map(|(to, veth)| (ip(to), veth)));
             // As a restart would have it.
+            self.last = serde_json::from_value(serde_json::to_value(plan).unwrap()).unwrap();
+        }
+        self
+    }
+
+    /// The same for a loader that has no view.
+    #[track_caller]
+    fn expect_carried(&mut self, leads_to: Option<(&str, u32)>) -> &mut Self {
+        for _ in 0..2 {
+            let plan = planner::carry_over(self.last.as_ref().unwrap(), &self.local);
+            assert_eq!(outline(&plan), leads_to.map(|(to, veth)| (ip(to), veth)));
             self.last = serde_json::from_value(serde_json::to_value(plan).unwrap()).unwrap();
         }
         self
@@ -212,16 +224,30 @@ fn no_guess_takes_away_an_agent_that_the_node_vouches_for() {
 fn with_no_view_the_same_pod_is_followed_and_no_other() {
     let mut history = History::new();
     history.plug(5, X, None).expect(Some((X, 5)));
-    let carried = |history: &History| {
-        outline(&planner::carry_over(
-            history.last.as_ref().unwrap(),
-            &history.local,
-        ))
-    };
+    history.unplug(5).plug(6, X, None).expect_carried(None);
+    history.plug(7, Y, Some("a")).expect_carried(Some((Y, 7)));
+}
 
-    assert_eq!(
-        carried(history.unplug(5).plug(6, X, None)),
-        Some((ip(X), 5))
-    );
-    assert_eq!(carried(history.plug(7, Y, Some("a"))), Some((ip(Y), 7)));
+#[test]
+fn a_leaked_veth_loses_its_address_to_a_later_record_for_good() {
+    for expect in [History::expect, History::expect_carried] {
+        let mut history = History::new();
+        history.plug(5, X, Some("a")).expect(Some((X, 5)));
+        expect(history.plug(6, X, Some("web")), None);
+        expect(history.plug(5, X, None), None);
+        expect(history.unplug(6), None);
+    }
+}
+
+#[test]
+fn a_veth_is_gone_for_as_long_as_it_is_down() {
+    for expect in [History::expect, History::expect_carried] {
+        for owner in [None, Some("a")] {
+            let mut history = History::new();
+            history.plug(5, X, owner).expect(Some((X, 5)));
+            history.local.sandboxes[0].is_up = false;
+            expect(&mut history, None);
+            expect(history.plug(5, X, owner), Some((X, 5)));
+        }
+    }
 }

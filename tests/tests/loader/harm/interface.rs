@@ -1,5 +1,6 @@
 //! The kernel watches the agent's interface, and an address is not taken for the pod that had it.
 
+use std::fs;
 use std::io::ErrorKind;
 
 use lab::{Fault, FaultProxy, Host, Pod, Reached, Refused, assert_says, eventually, json};
@@ -180,5 +181,57 @@ fn an_agent_behind_no_veth_is_served_and_status_says_that_it_is_unguarded() {
         let frontend = status.frontend(site.ip(), PORT);
         assert_eq!(frontend["backend"]["interface"], json!(null));
         assert_eq!(frontend["warnings"][0]["code"], "unguarded");
+    });
+}
+
+/// Runs `scenario` with a recorded agent: under a loader that has a view, and under one that has
+/// only its predecessor's plan.
+fn with_and_without_a_view(scenario: impl Fn(&Site, &Pod) + Sync) {
+    for has_view in [true, false] {
+        on_both_shapes(|site| {
+            let agent = site.agent().recorded().create();
+            let proxy = FaultProxy::start(&site.lab);
+            let launch = site.launch().kubeconfig(proxy.kubeconfig());
+            let loader = launch.start();
+            if !has_view {
+                loader.kill();
+                proxy.fail(Fault::Down);
+                launch.spawn().wait_for_log(&["socket path attached"]);
+            }
+            site.assert_calls(Reached(agent.id()));
+            scenario(site, &agent);
+        });
+    }
+}
+
+#[test]
+fn calls_are_refused_while_the_agents_veth_is_down() {
+    with_and_without_a_view(|site, agent| {
+        let veth = agent.interface();
+        site.ip_batch(&format!("link set {veth} down"));
+        site.wait_for_no_backend();
+        site.assert_calls(Refused);
+
+        site.ip_batch(&format!("link set {veth} up"));
+        site.wait_for_backend(agent);
+
+        site.ip_batch(&format!("link set {veth} down"));
+        site.wait_for_no_backend();
+        site.ip_batch(&format!("link delete {veth}"));
+        site.assert_calls(Refused);
+    });
+}
+
+#[test]
+fn a_leaked_veth_does_not_lead_to_the_pod_that_a_record_gives_its_address() {
+    with_and_without_a_view(|site, agent| {
+        fs::remove_file(agent.record_path()).unwrap();
+        agent.leak();
+        let heir = site.heir_of(agent);
+        heir.write_record(heir.uid());
+
+        site.wait_for_no_backend();
+        site.assert_calls(Refused);
+        assert_eq!(heir.server().connections(), 0);
     });
 }
