@@ -81,8 +81,8 @@ pub(crate) fn decision<'a>(status: &NodeStatus, entry: &'a Entry) -> Cow<'a, Dec
     ) {
         (Some(Deviation::StandsAside), _) => Cow::Owned(Decision::Leave(Reason::new(
             Code::StandingAside,
-            "there is no agent, and no loader has followed the cluster for 10 s, so calls go where they would without consul-redirect",
-            "start the loader, or restore its access to the API server",
+            "there is no agent, and no loader has run for 10 s, so calls go where they would without consul-redirect",
+            "start the loader",
         ))),
         (Some(Deviation::InterfaceGone), Decision::Redirect(backend)) => {
             Cow::Owned(Decision::Refuse(Reason::new(

@@ -1,5 +1,6 @@
 //! Pods, for which the lab does a kubelet's work: it makes the sandbox and writes the status.
 
+use std::fs;
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -336,6 +337,20 @@ impl Pod {
             &self.path(),
             Some(&json!({"gracePeriodSeconds": 3600})),
         );
+    }
+
+    /// Has the runtime record its sandbox with a hostPort, over TCP and UDP, and maps that.
+    pub fn map_recorded_host_port(&self, port: u16) {
+        self.machine().map_host_port(self, port);
+        let mut record = self.record(self.uid());
+        record["cniArgs"].as_array_mut().unwrap().extend([
+            json!(["K8S_POD_NAMESPACE", self.0.namespace]),
+            json!(["K8S_POD_NAME", self.0.name]),
+        ]);
+        // As containerd spells them.
+        let mapping = |protocol| json!({"HostPort": port, "ContainerPort": port, "Protocol": protocol, "HostIP": ""});
+        record["capabilityArgs"]["portMappings"] = json!(["tcp", "udp"].map(mapping));
+        fs::write(self.record_path(), record.to_string()).unwrap();
     }
 
     /// Stops the stand-in and removes the interface. The API server is not told.

@@ -173,8 +173,8 @@ impl Loader {
             if let Some(fault) = self.cluster.lasting_fault(&self.rules) {
                 bail!(fault);
             }
-            if let Phase::Inherited { planned, .. } = &mut self.phase {
-                planned.plan = planner::carry_over(&planned.plan, local).into();
+            if let Phase::Inherited { planned, rules, .. } = &mut self.phase {
+                planned.plan = planner::carry_over(&planned.plan, rules, local).into();
             }
             return Ok(());
         };
@@ -290,7 +290,9 @@ impl Loader {
     }
 
     fn apply(&mut self) {
+        let beaten = self.datapath.beat();
         let Some(Planned { plan, .. }) = self.phase.enforced() else {
+            self.faults.apply = self.fault_of(beaten);
             return;
         };
         let redirect = |entry: &Entry| {
@@ -299,12 +301,9 @@ impl Loader {
             Some(redirect)
         };
         let redirects: Vec<_> = plan.entries.iter().filter_map(redirect).collect();
-        let is_following = self.phase.is_synced()
-            && self.view.is_current(system::uptime())
-            && self.faults.node.is_none();
         let listed = [&*self.addresses.internal, &self.addresses.external].concat();
-        let applied = (self.datapath.beat(is_following))
-            .and_then(|()| (self.datapath).apply(&redirects, &mut self.sandboxes, &listed));
+        let applied =
+            beaten.and_then(|()| (self.datapath).apply(&redirects, &mut self.sandboxes, &listed));
         self.faults.apply = self.fault_of(applied);
     }
 

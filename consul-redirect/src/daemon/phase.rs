@@ -9,6 +9,7 @@ use crate::model::{
     checkpoint::{Checkpoint, Stored, Uptime},
     plan::Plan,
     reason::{Code, Reason},
+    rules::Rule,
 };
 
 /// Each of the first three becomes `Synced` with the first whole view, and that is the only change.
@@ -25,6 +26,8 @@ pub(super) enum Phase {
     /// The last loader's plan is kept up, by the node's own facts alone.
     Inherited {
         planned: Planned,
+        /// Those of the plan. None if a later release wrote them.
+        rules: Vec<Rule>,
         heard: Option<Uptime>,
     },
     Synced(Planned),
@@ -47,6 +50,7 @@ impl From<Stored> for Phase {
                 (*last, cause)
             }
         };
+        let rules = last.known_rules().unwrap_or_default();
         let planned = last.plan.map(|plan| Planned {
             plan,
             rules: last.rules,
@@ -67,6 +71,7 @@ impl From<Stored> for Phase {
                 info!("keeping the {count} frontends of the last plan until the first view");
                 Self::Inherited {
                     planned,
+                    rules,
                     heard: last.view.heard,
                 }
             }

@@ -116,13 +116,9 @@ impl Frontends {
         })
     }
 
-    /// Tells the programs whose they are and, if `is_following`, that a new agent would be served.
-    pub(super) fn beat(&mut self, is_following: bool) -> Result<()> {
-        let deadline = if is_following {
-            (read_clock(ClockId::Monotonic) + PATIENCE).as_nanos() as u64
-        } else {
-            self.heartbeat.get(&0, 0)?.deadline
-        };
+    /// Tells the programs whose they are, and that a loader runs.
+    pub(super) fn beat(&mut self) -> Result<()> {
+        let deadline = (read_clock(ClockId::Monotonic) + PATIENCE).as_nanos() as u64;
         let heartbeat = Heartbeat {
             deadline,
             installation: self.installation,

@@ -146,9 +146,9 @@ impl Datapath {
         written
     }
 
-    /// While the loader `is_following` the cluster, a frontend with no agent refuses its calls.
-    pub(crate) fn beat(&mut self, is_following: bool) -> Result<()> {
-        self.frontends.beat(is_following)
+    /// Renews the heartbeat. While that lasts, a frontend with no agent refuses its calls.
+    pub(crate) fn beat(&mut self) -> Result<()> {
+        self.frontends.beat()
     }
 
     /// Makes the kernel do as `redirects` say. Each frontend switches in one map update, after

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::view::Pod;
+use super::view::{ContainerPort, Pod};
 
 /// The node's own facts at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -45,10 +45,15 @@ pub(crate) struct Veth {
     pub name: String,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// The pod that the runtime has made a sandbox for.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Owner {
     pub uid: String,
+    pub namespace: String,
+    pub name: String,
     pub ips: Vec<IpAddr>,
+    /// Those that the runtime has asked the CNI to map.
+    pub host_ports: Vec<ContainerPort>,
 }
 
 impl Local {

@@ -6,7 +6,10 @@ use k8s_openapi::jiff::Timestamp;
 
 use serde::{Deserialize, Serialize};
 
-use super::rules::{Labels, Namespace, PortSpec, Protocol, ServiceName, TargetPort};
+use super::{
+    plan::Frontend,
+    rules::{Labels, Namespace, PortSpec, Protocol, ServiceName, TargetPort},
+};
 
 /// All that a set of rules needs to know of the cluster, each part from a whole list.
 #[derive(Clone, Debug, Default)]
@@ -104,6 +107,15 @@ pub(crate) struct ContainerPort {
     pub host_port: Option<u16>,
     /// `None` for every address of the node.
     pub host_ip: Option<IpAddr>,
+}
+
+impl ContainerPort {
+    /// Whether its hostPort is at this frontend.
+    pub(crate) fn is_mapped_from(&self, Frontend { address, protocol }: Frontend) -> bool {
+        self.host_port == Some(address.port())
+            && self.protocol == protocol
+            && self.host_ip.is_none_or(|ip| ip == address.ip())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

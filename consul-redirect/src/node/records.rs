@@ -12,6 +12,7 @@ use std::{
     fs,
     io::Read as _,
     net::IpAddr,
+    num::NonZeroU16,
     path::Path,
     time::SystemTime,
 };
@@ -19,10 +20,14 @@ use std::{
 use ipnet::IpNet;
 use rustix::fs::inotify::WatchFlags;
 use serde::Deserialize;
+use serde_json::Value;
 use tracing::info;
 
 use super::{devices::POD_INTERFACE, inotify::Listing};
-use crate::{model::relation::Relation, system};
+use crate::{
+    model::{relation::Relation, rules::Protocol, sandbox::Owner, view::ContainerPort},
+    system,
+};
 
 /// Annotations may take 256 KiB, and escapes can double that.
 const MAX_BYTES: u64 = 1 << 20;
@@ -30,10 +35,9 @@ const MAX_BYTES: u64 = 1 << 20;
 /// One sandbox's attachment to the pod network.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Record {
-    pub uid: String,
+    pub owner: Owner,
     /// The node's interfaces that were set up for it: the veth, and perhaps a bridge.
     pub interfaces: Vec<String>,
-    pub ips: Vec<IpAddr>,
 }
 
 pub(super) struct Records {
@@ -123,7 +127,13 @@ fn parse(bytes: &[u8]) -> Option<Record> {
         kind: String,
         if_name: String,
         cni_args: Vec<[String; 2]>,
+        capability_args: Option<Capabilities>,
         result: CniResult,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default, rename_all = "camelCase")]
+    struct Capabilities {
+        port_mappings: Value,
     }
     #[derive(Deserialize)]
     struct CniResult {
@@ -142,14 +152,51 @@ fn parse(bytes: &[u8]) -> Option<Record> {
     }
 
     let cached: Cached = serde_json::from_slice(bytes).ok()?;
-    let [_, uid] = (cached.cni_args.into_iter())
-        .find(|[key, value]| key == "K8S_POD_UID" && !value.is_empty())?;
+    let argument = |wanted: &str| {
+        let mut arguments = cached.cni_args.iter();
+        let found = arguments.find(|[key, value]| key == wanted && !value.is_empty());
+        found.map(|[_, value]| value.clone())
+    };
     let CniResult { interfaces, ips } = cached.result;
+    let mappings = cached.capability_args.unwrap_or_default().port_mappings;
+    let mappings = mappings.as_array().into_iter().flatten();
+    let owner = Owner {
+        uid: argument("K8S_POD_UID")?,
+        namespace: argument("K8S_POD_NAMESPACE").unwrap_or_default(),
+        name: argument("K8S_POD_NAME").unwrap_or_default(),
+        ips: ips.iter().map(|ip| ip.address.addr()).collect(),
+        host_ports: mappings.filter_map(parse_mapping).collect(),
+    };
     let on_node = interfaces.into_iter().filter(|it| it.sandbox.is_empty());
     (cached.kind == "cniCacheV1" && cached.if_name == POD_INTERFACE).then(|| Record {
-        uid,
+        owner,
         interfaces: on_node.map(|interface| interface.name).collect(),
-        ips: ips.iter().map(|ip| ip.address.addr()).collect(),
+    })
+}
+
+/// Reads one of `portMappings`. The keys are containerd's, or those of the CNI's conventions.
+fn parse_mapping(mapping: &Value) -> Option<ContainerPort> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Mapping {
+        #[serde(alias = "HostPort")]
+        host_port: u16,
+        #[serde(alias = "ContainerPort")]
+        container_port: NonZeroU16,
+        #[serde(alias = "Protocol")]
+        protocol: Protocol,
+        #[serde(default, rename = "hostIP", alias = "HostIP")]
+        host_ip: String,
+    }
+
+    let mapping = Mapping::deserialize(mapping).ok()?;
+    let host_ip = mapping.host_ip.parse::<IpAddr>().ok();
+    Some(ContainerPort {
+        name: None,
+        number: mapping.container_port.get(),
+        protocol: mapping.protocol,
+        host_port: Some(mapping.host_port),
+        host_ip: host_ip.filter(|ip| !ip.is_unspecified()),
     })
 }
 
@@ -169,11 +216,30 @@ mod tests {
     #[test]
     fn a_record_gives_the_pod_its_addresses_and_the_nodes_interfaces() {
         let expected = Record {
-            uid: "u".into(),
+            owner: Owner {
+                uid: "u".into(),
+                ips: vec!["10.1.0.7".parse().unwrap(), "fd01::7".parse().unwrap()],
+                ..Owner::default()
+            },
             interfaces: vec!["cni0".into(), "veth1".into()],
-            ips: vec!["10.1.0.7".parse().unwrap(), "fd01::7".parse().unwrap()],
         };
         assert_eq!(parse(BRIDGED.as_bytes()), Some(expected));
+    }
+
+    #[test]
+    fn host_ports_are_read_in_either_spelling_and_a_bad_one_costs_only_itself() {
+        let mappings = r#"[{"HostPort":1,"ContainerPort":2,"Protocol":"tcp","HostIP":""},
+            {"hostPort":3,"containerPort":4,"protocol":"udp","hostIP":"10.0.0.1"},
+            {"hostPort":5,"containerPort":6,"protocol":"sctp"}, 7]"#;
+        let record = parse(BRIDGED.replace("[]", mappings).as_bytes()).unwrap();
+        let ports: Vec<_> = (record.owner.host_ports.iter())
+            .map(|port| (port.host_ip, port.host_port, port.number, port.protocol))
+            .collect();
+        let expected = [
+            (None, Some(1), 2, Protocol::Tcp),
+            ("10.0.0.1".parse().ok(), Some(3), 4, Protocol::Udp),
+        ];
+        assert_eq!(ports, expected);
     }
 
     #[test]

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::model::{
     relation::Relation,
-    sandbox::{Local, Owner, Sandbox, Veth},
+    sandbox::{Local, Sandbox, Veth},
 };
 
 /// In IPVS mode, kube-proxy puts the address of every Service on it. They are not the node's own.
@@ -64,7 +64,7 @@ impl Sandboxes {
         let records = self.records.all().filter(move |record| {
             record.interfaces.is_empty() || record.interfaces.iter().any(&is_wanted)
         });
-        records.flat_map(|record| record.ips.iter().copied())
+        records.flat_map(|record| record.owner.ips.iter().copied())
     }
 
     /// Completes when there may be something for [`Self::refresh`] to find.
@@ -105,7 +105,8 @@ impl Sandboxes {
         self.local.addresses.extend(self.addresses.keys_of(&index));
 
         let sandbox = device.filter(|it| it.kind == Kind::Pair).map(|device| {
-            let is_true = |record: &Record| device.far_ips().any(|ip| record.ips.contains(&ip));
+            let is_true =
+                |record: &Record| device.far_ips().any(|ip| record.owner.ips.contains(&ip));
             Sandbox {
                 veth: Veth {
                     index,
@@ -114,10 +115,10 @@ impl Sandboxes {
                 is_up: device.is_up,
                 gateways: device.ips().collect(),
                 ips: device.far_ips().collect(),
-                owner: self.records.of(&device.name, is_true).map(|record| Owner {
-                    uid: record.uid.clone(),
-                    ips: record.ips.clone(),
-                }),
+                owner: self
+                    .records
+                    .of(&device.name, is_true)
+                    .map(|record| record.owner.clone()),
             }
         });
         if let Some(Sandbox {

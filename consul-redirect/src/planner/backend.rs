@@ -195,12 +195,8 @@ fn port_number(pod: &Pod, target: &TargetPort, protocol: Protocol) -> Option<u16
     }
 }
 
-fn holds(pod: &Pod, Frontend { address, protocol }: Frontend) -> bool {
-    pod.ports.iter().any(|port| {
-        port.host_port == Some(address.port())
-            && port.protocol == protocol
-            && port.host_ip.is_none_or(|ip| ip == address.ip())
-    })
+fn holds(pod: &Pod, frontend: Frontend) -> bool {
+    pod.ports.iter().any(|port| port.is_mapped_from(frontend))
 }
 
 /// Names the pods that come closest, since the usual cause is one wrong label.

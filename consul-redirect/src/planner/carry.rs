@@ -1,14 +1,31 @@
 //! Keeps the last loader's plan true by the node's own facts, for as long as there is no view.
 
-use super::placement::Placement;
+use super::{placement::Placement, restored};
 use crate::model::{
     plan::{Backend, Decision, Plan},
     reason::{Code, Reason},
+    rules::Rule,
     sandbox::{Binding, Link, Local},
+    view::View,
 };
 
+/// `rules` are those that `last` was made from.
+pub(crate) fn carry_over(last: &Plan, rules: &[Rule], local: &Local) -> Plan {
+    let mut plan = follow_backends(last, local);
+    for entry in plan
+        .entries
+        .iter_mut()
+        .filter(|entry| entry.backend().is_none())
+    {
+        if let Some(rule) = rules.iter().find(|rule| rule.name == entry.rule) {
+            restored::serve(entry, rule.source.namespace(), &View::default(), local);
+        }
+    }
+    plan
+}
+
 /// The same pods, where the node now has them. A frontend whose pod is nowhere refuses its calls.
-pub(crate) fn carry_over(last: &Plan, local: &Local) -> Plan {
+fn follow_backends(last: &Plan, local: &Local) -> Plan {
     let mut plan = last.clone();
     for entry in &mut plan.entries {
         let lost = entry.lost_backend.take();

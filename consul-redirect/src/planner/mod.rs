@@ -8,6 +8,7 @@ mod carry;
 mod facts;
 mod frontends;
 mod placement;
+mod restored;
 mod stripped;
 #[cfg(test)]
 mod tests;
@@ -69,10 +70,9 @@ pub(crate) fn plan(rules: &[Rule], view: &View, facts: Facts<'_>) -> Plan {
         } else if entries.len() == MAX_FRONTENDS {
             left_out += 1;
         } else {
-            entries.insert(
-                claim.frontend,
-                entry(rule, claim, agents, facts, &mut warnings),
-            );
+            let mut entry = entry(rule, claim, agents, facts, &mut warnings);
+            restored::serve(&mut entry, rule.source.namespace(), view, facts.local);
+            entries.insert(claim.frontend, entry);
         }
     }
     if left_out > 0 {

@@ -9,7 +9,7 @@ use proptest::{
 };
 use serde_json::{Value, json};
 
-use super::{Record, parse};
+use super::{Owner, Record, parse};
 
 prop_compose! {
     /// A file as libcni writes it, and what it says.
@@ -39,10 +39,19 @@ prop_compose! {
             },
         });
         let on_node = interfaces.into_iter().filter(|(_, it)| it.as_deref().unwrap_or("").is_empty());
+        let argument = |wanted: &str| {
+            let found = arguments.iter().find(|[key, value]| key == wanted && !value.is_empty());
+            found.map(|[_, value]| value.clone()).unwrap_or_default()
+        };
         let record = Record {
-            uid,
+            owner: Owner {
+                uid,
+                namespace: argument("K8S_POD_NAMESPACE"),
+                name: argument("K8S_POD_NAME"),
+                ips: addresses.into_iter().map(|(ip, _)| ip).collect(),
+                host_ports: Vec::new(),
+            },
             interfaces: on_node.map(|(name, _)| name).collect(),
-            ips: addresses.into_iter().map(|(ip, _)| ip).collect(),
         };
         (file, record)
     }

@@ -40,6 +40,7 @@ impl History {
             owner: owner.map(|uid| Owner {
                 uid: uid.into(),
                 ips: ips.clone(),
+                ..Owner::default()
             }),
             ips,
         };
@@ -82,7 +83,7 @@ impl History {
     #[track_caller]
     fn expect_carried(&mut self, leads_to: Option<(&str, u32)>) -> &mut Self {
         for _ in 0..2 {
-            let plan = planner::carry_over(self.last.as_ref().unwrap(), &self.local);
+            let plan = planner::carry_over(self.last.as_ref().unwrap(), &[], &self.local);
             assert_eq!(outline(&plan), leads_to.map(|(to, veth)| (ip(to), veth)));
             self.last = serde_json::from_value(serde_json::to_value(plan).unwrap()).unwrap();
         }

@@ -8,6 +8,7 @@ mod cilium;
 mod interface;
 mod orphans;
 mod records;
+mod strangers;
 mod strays;
 mod surroundings;
 

@@ -1,6 +1,6 @@
 //! With no agent and no loader, a frontend stands aside for a hostPort that is put back.
 
-use lab::{Fault, FaultProxy, Host, Reached, Refused, eventually, json, scratch};
+use lab::{Host, Reached, Refused, eventually, json, scratch};
 
 use super::{BOTH_PATHS, PORT, Site, on_both_shapes};
 
@@ -38,17 +38,6 @@ fn with_the_loader_dead_a_restored_host_port_serves() {
                 });
             });
         }
-    });
-}
-
-#[test]
-fn a_loader_that_cannot_follow_the_cluster_does_not_hold_a_restored_host_port_off() {
-    on_both_shapes(|site| {
-        let (old, proxy) = (site.agent().create(), FaultProxy::start(&site.lab));
-        let launch = site.launch().args(BOTH_PATHS);
-        launch.kubeconfig(proxy.kubeconfig()).start();
-        proxy.fail(Fault::Status(403));
-        restore_host_port(site, &old);
     });
 }
 
