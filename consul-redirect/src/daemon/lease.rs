@@ -104,12 +104,13 @@ fn report(snapshot: &Snapshot, counters: &CounterMap) -> Report {
     let frontends = entries.iter().take(MOST_FRONTENDS).map(|entry| {
         let counts = counters.of(entry.frontend).0;
         let calls = Outcome::ALL.into_iter().zip(counts);
+        let decision = health::decision(&snapshot.status, entry);
         ReportedFrontend {
             frontend: entry.frontend,
             rule: entry.rule.clone(),
-            state: State::of(&entry.decision),
+            state: State::of(&decision),
             observe: entry.observe,
-            pod: entry.backend().map(|backend| backend.pod.clone()),
+            pod: decision.backend().map(|backend| backend.pod.clone()),
             calls: (calls.filter(|&(_, count)| count > 0))
                 .map(|(outcome, count)| (outcome.name().to_owned(), count))
                 .collect(),

@@ -27,7 +27,7 @@ use crate::{
         reason::{Code, Reason},
         rules::{self, Rule, RuleName},
         sandbox::Local,
-        status::{Kernel, Listeners, NodeStatus},
+        status::{Listeners, NodeStatus},
         view::{ApiServer, Node},
     },
     node::{Sandboxes, listeners},
@@ -40,8 +40,10 @@ use crate::{
 
 /// A first start that fails on bad input does so within this time, and has then pinned nothing.
 const PROBATION: Duration = Duration::from_millis(3500);
-/// To list its sockets the kernel walks a hash table, which takes as long as a minute of audits.
-const LISTENER_PERIOD: Duration = Duration::from_mins(5);
+/// How often the node's listeners are read: at every fourth audit.
+const LISTENER_PERIOD: Duration = Duration::from_secs(15);
+/// The same on a kernel that has only the slow way, which takes as long as half a minute of audits.
+const SLOW_LISTENER_PERIOD: Duration = Duration::from_mins(5);
 /// The view's age may be too great by this much.
 const HEARD_STEP: Duration = Duration::from_secs(1);
 /// Every node that runs Cilium has it.
@@ -233,8 +235,13 @@ impl Loader {
             self.stored = None;
         }
         self.unanswered.read(system::uptime());
-        if self.listeners.1.elapsed() >= LISTENER_PERIOD {
+        let age = self.listeners.1.elapsed();
+        if age >= SLOW_LISTENER_PERIOD {
             self.note_listeners(listeners::read());
+        } else if age >= LISTENER_PERIOD
+            && let Some(listeners) = listeners::read_quickly()
+        {
+            self.note_listeners(listeners);
         }
         Ok(())
     }
@@ -383,12 +390,8 @@ impl Loader {
 
     fn snapshot(&self, checkpoint: Arc<Checkpoint>) -> Snapshot {
         let status = NodeStatus {
+            kernel: self.datapath.observe(checkpoint.entries()),
             checkpoint,
-            // Each departure from the plan that the loader knows of is among the faults.
-            kernel: Kernel {
-                attached: self.datapath.is_attached(),
-                ..Kernel::default()
-            },
             listeners: Arc::clone(&self.listeners.0),
             loader_running: true,
             now: system::uptime(),

@@ -78,7 +78,10 @@ pub(super) fn render(snapshot: &Snapshot, counters: &CounterMap) -> Result<Strin
         "TCP connection attempts and UDP datagrams to a frontend",
         calls,
     );
-    let present = frontends().map(|(entry, labels)| (labels, entry.backend().is_some().into()));
+    let present = frontends().map(|(entry, labels)| {
+        let is_present = health::decision(status, entry).backend().is_some();
+        (labels, is_present.into())
+    });
     metrics.gauges(
         "backend_present",
         "Whether the frontend has a backend",

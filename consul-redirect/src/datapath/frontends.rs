@@ -17,6 +17,7 @@ use rustix::time::ClockId;
 
 use super::{
     counters::Unanswered,
+    inspect,
     packet::{Change, Loaded, PodHooks, Sweeper},
 };
 use crate::{
@@ -25,6 +26,7 @@ use crate::{
         plan::{Entry, Frontend, Paths},
         rules::Protocol,
         sandbox::Veth,
+        status::Deviation,
     },
     node::devices::Devices,
     system::read_clock,
@@ -125,6 +127,12 @@ impl Frontends {
             ..Heartbeat::default()
         };
         (self.heartbeat.set(0, heartbeat, 0)).context("cannot write to map heartbeat")
+    }
+
+    /// How the maps depart from an entry, as of the last write or audit.
+    pub(super) fn deviation(&self, entry: &Entry) -> Option<Deviation> {
+        let found = self.values.get(&endpoint(entry.frontend)).copied();
+        inspect::deviation(entry, found, Some(&self.guards), Some(&self.heartbeat))
     }
 
     pub(super) fn audit(&mut self, repairs: &mut Repairs) -> Result<()> {

@@ -111,32 +111,7 @@ impl Inspector {
     fn deviation(&self, entry: &Entry) -> Option<Deviation> {
         let map = self.frontends.as_ref();
         let found = map.and_then(|map| map.get(&endpoint(entry.frontend), 0).ok());
-        let is = |FrontendValue { backend, flags, .. }| {
-            (
-                backend.endpoint,
-                [Flags::OBSERVE, Flags::PACKETS].map(|flag| flags.contains(flag)),
-            )
-        };
-        let should_be = |it: Redirect| {
-            (
-                it.backend.unwrap_or_default(),
-                [it.observe, it.paths.has_packets()],
-            )
-        };
-        if found.map(is) != Redirect::of(entry).map(should_be) {
-            return Some(Deviation::Differs);
-        }
-
-        // As the programs decide it.
-        let FrontendValue { backend, flags, .. } = found?;
-        let is_gone = backend.guarded != 0
-            && flags.contains(Flags::CHILD_HOOKS)
-            && self.guards.as_ref()?.get(backend.veth, 0).is_err();
-        let is_orphan = (is_gone || !backend.exists())
-            && flags.contains(Flags::YIELDS)
-            && !is_beating(self.heartbeat.as_ref()?.get(&0, 0).ok()?);
-        (is_orphan.then_some(Deviation::StandsAside))
-            .or(is_gone.then_some(Deviation::InterfaceGone))
+        deviation(entry, found, self.guards.as_ref(), self.heartbeat.as_ref())
     }
 
     /// The interfaces that have lost their hooks or their role since the loader last looked.
@@ -170,4 +145,39 @@ impl Inspector {
             .map(|it| it.name.clone())
             .collect())
     }
+}
+
+/// How the kernel departs from an entry of the plan, given the value `found` for its frontend. The
+/// loader and `status` both ask here.
+pub(super) fn deviation(
+    entry: &Entry,
+    found: Option<FrontendValue>,
+    guards: Option<&DevMapHash<MapData>>,
+    heartbeat: Option<&Array<MapData, Heartbeat>>,
+) -> Option<Deviation> {
+    let is = |FrontendValue { backend, flags, .. }| {
+        (
+            backend.endpoint,
+            [Flags::OBSERVE, Flags::PACKETS].map(|flag| flags.contains(flag)),
+        )
+    };
+    let should_be = |it: Redirect| {
+        (
+            it.backend.unwrap_or_default(),
+            [it.observe, it.paths.has_packets()],
+        )
+    };
+    if found.map(is) != Redirect::of(entry).map(should_be) {
+        return Some(Deviation::Differs);
+    }
+
+    // As the programs decide it.
+    let FrontendValue { backend, flags, .. } = found?;
+    let is_gone = backend.guarded != 0
+        && flags.contains(Flags::CHILD_HOOKS)
+        && guards?.get(backend.veth, 0).is_err();
+    let is_orphan = (is_gone || !backend.exists())
+        && flags.contains(Flags::YIELDS)
+        && !is_beating(heartbeat?.get(&0, 0).ok()?);
+    (is_orphan.then_some(Deviation::StandsAside)).or(is_gone.then_some(Deviation::InterfaceGone))
 }

@@ -45,7 +45,9 @@ use crate::{
     model::{
         callers::Residents,
         checkpoint::{CgroupRef, Checkpoint, InterfaceStatus, Stored},
+        plan::Entry,
         reason::{Code, Reason},
+        status::Kernel,
     },
     node::{Cgroup, Sandboxes, devices::Devices},
 };
@@ -297,9 +299,15 @@ impl Datapath {
         }
     }
 
-    /// Whether the socket path sees the calls of every pod.
-    pub(crate) fn is_attached(&self) -> bool {
-        self.socket.is_attached()
+    /// What the kernel holds, as against a plan's entries.
+    pub(crate) fn observe(&self, entries: &[Entry]) -> Kernel {
+        let deviation = |entry: &Entry| Some((entry.frontend, self.frontends.deviation(entry)?));
+        Kernel {
+            attached: self.socket.is_attached(),
+            deviations: entries.iter().filter_map(deviation).collect(),
+            // The audit that finds one hooks it again, or has it among the faults.
+            unhooked: Vec::new(),
+        }
     }
 
     /// What was tried and not achieved, beside what [`Self::apply`] returns.

@@ -110,12 +110,18 @@ impl Plan {
     }
 }
 
+impl Decision {
+    pub(crate) fn backend(&self) -> Option<&Backend> {
+        match self {
+            Self::Redirect(backend) => Some(backend),
+            Self::Refuse(_) | Self::Leave(_) => None,
+        }
+    }
+}
+
 impl Entry {
     pub(crate) fn backend(&self) -> Option<&Backend> {
-        match &self.decision {
-            Decision::Redirect(backend) => Some(backend),
-            Decision::Refuse(_) | Decision::Leave(_) => None,
-        }
+        self.decision.backend()
     }
 
     pub(crate) fn is_claimed(&self) -> bool {

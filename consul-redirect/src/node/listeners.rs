@@ -1,8 +1,12 @@
 //! Finds the node's own sockets that a frontend takes calls from.
 
+mod diag;
+
 use std::{
     fs::File,
     io::{BufRead as _, BufReader},
+    net::SocketAddr,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use procfs::{
@@ -14,12 +18,36 @@ use crate::model::{rules::Protocol, status::Listeners};
 
 /// Those of this process's network namespace.
 pub(crate) fn read() -> Listeners {
-    let tcp = ["/proc/net/tcp", "/proc/net/tcp6"]
-        .into_iter()
-        .flat_map(listening);
+    read_quickly().unwrap_or_else(|| {
+        // For these files the kernel walks its whole table of connections.
+        let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(listening);
+        let sockets = tables.into_iter().flatten().flat_map(|table| table.0);
+        with_udp(sockets.map(|socket| socket.local_address).collect())
+    })
+}
+
+/// The same, or `None` on a kernel without `tcp_diag`.
+pub(crate) fn read_quickly() -> Option<Listeners> {
+    // At each request that it cannot serve, the kernel would run modprobe.
+    static IS_MISSING: AtomicBool = AtomicBool::new(false);
+
+    if IS_MISSING.load(Relaxed) {
+        return None;
+    }
+    let listeners = diag::tcp_listeners().inspect_err(|error| {
+        let code = error.raw_os_error();
+        IS_MISSING.store(
+            matches!(code, Some(libc::ENOENT | libc::EPROTONOSUPPORT)),
+            Relaxed,
+        );
+    });
+    listeners.ok().map(with_udp)
+}
+
+/// Adds the UDP sockets that are not connected to the TCP listeners.
+fn with_udp(tcp: Vec<SocketAddr>) -> Listeners {
+    let tcp = tcp.into_iter().map(|address| (Protocol::Tcp, address));
     let udp = [net::udp(), net::udp6()].into_iter().flatten().flatten();
-    let tcp =
-        (tcp.flat_map(|sockets| sockets.0)).map(|socket| (Protocol::Tcp, socket.local_address));
     let udp = (udp.filter(|socket| socket.state == UdpState::Close))
         .map(|socket| (Protocol::Udp, socket.local_address));
     Listeners(tcp.chain(udp).collect())

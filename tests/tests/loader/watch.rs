@@ -47,6 +47,7 @@ fn assert_rides_out(fault: Fault, kind: &str) {
     });
     assert_eq!(load.outcomes(), [Reached(old.id())]);
     assert_eq!(loader.get("/healthz").unwrap().status, 200);
+    node.wait_for_agreement(&["watch_failed"]);
 
     load.advance();
     proxy.heal();

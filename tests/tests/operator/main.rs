@@ -1,5 +1,6 @@
 //! What an operator works with: Services, config files, and the commands that explain the node.
 
+mod agreement;
 mod balancer;
 mod caller_gaps;
 mod caller_places;

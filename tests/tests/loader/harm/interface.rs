@@ -200,6 +200,7 @@ fn with_and_without_a_view(scenario: impl Fn(&Site, &Pod) + Sync) {
             }
             site.assert_calls(Reached(agent.id()));
             scenario(site, &agent);
+            site.wait_for_agreement(&[]);
         });
     }
 }

@@ -29,6 +29,7 @@ fn lose_the_agent(site: &Site, fault: Fault, restarts: bool) {
     site.assert_calls(Refused);
     site.unmap_host_ports(&stranger, &[(PORT, PORT)]);
     site.assert_calls(Refused);
+    site.wait_for_agreement(&["watch_failed", "host_listener"]);
 
     let new = site.agent().host_port(PORT).create();
     new.map_recorded_host_port(PORT);
