@@ -1,9 +1,10 @@
 //! A client for the lab's API server, and the users that it knows.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use time::OffsetDateTime;
@@ -26,6 +27,8 @@ pub struct Api {
     hub: Host,
     authority: Arc<Authority>,
     client: ureq::Agent,
+    /// What the loaders have been granted, or are being.
+    pub(crate) grants: Arc<Mutex<BTreeMap<String, Arc<OnceLock<()>>>>>,
 }
 
 impl Api {
@@ -34,6 +37,7 @@ impl Api {
             hub,
             client: authority.client(),
             authority: Arc::new(authority),
+            grants: Arc::default(),
         }
     }
 
@@ -138,7 +142,7 @@ impl Api {
         }
     }
 
-    /// Whom loaders run as by default: it may list and watch Nodes, Pods and Services.
+    /// Whom loaders run as by default. It has what the chart grants for the rules of those launched so far.
     pub fn loader_user(&self) -> User {
         User {
             api: self.clone(),

@@ -7,9 +7,7 @@ use std::sync::Mutex;
 
 use rcgen::KeyPair;
 
-use crate::{
-    Api, Authority, Cgroup, Host, Process, Signal, finish, json, scratch, tools, wait_for,
-};
+use crate::{Api, Authority, Cgroup, Host, Process, Signal, finish, scratch, tools, wait_for};
 
 /// Where every node finds its API server. Both addresses are on the hub's `lo`.
 pub const API_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
@@ -105,9 +103,7 @@ impl ApiServer {
         server.resume();
         server.api.ensure_namespace("consul");
         server.api.ensure_namespace("default");
-        let resources = ["nodes", "pods", "services"];
-        let rule = json!({"apiGroups": [""], "resources": resources, "verbs": ["list", "watch"]});
-        server.api.loader_user().grant(None, rule);
+        server.api.allow_rule("consul");
         server
     }
 

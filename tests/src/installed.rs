@@ -114,11 +114,7 @@ impl Redirector {
         let daemon_set = DaemonSet::create(api, NAME, NAME, labels, spec);
         let map = json!({"metadata": {"name": NAME}, "data": {"rules.yaml": rules}});
         api.create(CONFIG_MAPS, &map);
-        let verbs = ["create", "patch"];
-        for (group, resource) in [("coordination.k8s.io", "leases"), ("", "events")] {
-            let rule = json!({"apiGroups": [group], "resources": [resource], "verbs": verbs});
-            api.loader_user().grant(Some(NAME), rule);
-        }
+        api.allow_reports(NAME);
         Self {
             daemon_set,
             file: scratch::file("rules", rules),
@@ -133,6 +129,7 @@ impl Redirector {
 
     pub fn mount(&self, rules: &str) {
         fs::rename(scratch::file("rules", rules), &self.file).unwrap();
+        (self.daemon_set.api).allow_rules_in(&["--config".into(), self.file.clone().into()]);
     }
 
     /// Creates a loader's pod, and runs a loader that reports as that pod.

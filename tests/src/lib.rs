@@ -50,6 +50,7 @@ mod pod;
 mod portmap;
 mod process;
 mod proxy;
+mod rights;
 mod sandbox;
 pub mod scratch;
 mod server;

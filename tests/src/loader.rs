@@ -8,7 +8,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{Finished, Host, Machine, Metrics, Process, Response, finish, tools, wait_for};
+use crate::{Api, Finished, Host, Machine, Metrics, Process, Response, finish, tools, wait_for};
 
 /// After this long, the loader's HTTP server closes a connection, answered or not.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
@@ -18,6 +18,8 @@ const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
 #[must_use = "call `start`, `spawn` or `fail`"]
 pub struct Launch {
     machine: Machine,
+    /// Where its rights are granted.
+    api: Api,
     binary: PathBuf,
     node_name: String,
     kubeconfig: PathBuf,
@@ -29,9 +31,10 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub fn on(machine: &Machine, kubeconfig: PathBuf) -> Self {
+    pub(crate) fn on(machine: &Machine, api: &Api, kubeconfig: PathBuf) -> Self {
         Self {
             machine: machine.clone(),
+            api: api.clone(),
             binary: tools::product(),
             node_name: machine.name().into(),
             kubeconfig,
@@ -99,8 +102,9 @@ impl Launch {
         Self { wrapper, ..self }
     }
 
-    /// The command line of `run` or `doctor`, to be run on the node.
+    /// The command line of `run` or `doctor`, to be run on the node. Grants the rights for its rules.
     pub fn command(&self, subcommand: &str) -> Command {
+        self.api.allow_rules_in(&self.args);
         let mut words = (self.wrapper.iter().map(OsStr::new)).chain([self.binary.as_os_str()]);
         let mut command = self.machine.command(words.next().unwrap());
         command.args(words);

@@ -65,7 +65,7 @@ impl Node {
 
     /// Prepares a loader that runs as [`Api::loader_user`].
     pub fn launch(&self) -> Launch {
-        Launch::on(&self.machine, self.kubeconfig())
+        Launch::on(&self.machine, &self.api, self.kubeconfig())
     }
 
     /// Writes a kubeconfig for [`Api::loader_user`] that works from this node.

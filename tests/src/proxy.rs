@@ -56,7 +56,11 @@ impl Request {
 
     /// Whether it asks for all objects of its kind on the node, and not just whether a version holds.
     pub fn is_list(&self) -> bool {
-        !self.is_watch() && !self.target.contains("metadata.name%3D-")
+        let selects_nothing = ["metadata.name%3D-", "metadata.name%21%3D"];
+        !self.is_watch()
+            && !selects_nothing
+                .iter()
+                .any(|part| self.target.contains(part))
     }
 
     pub fn is_for_pods(&self) -> bool {

@@ -186,8 +186,14 @@ impl Subject {
     /// With `NotOlderThan` the API server's cache would answer, which can lag for minutes while
     /// nothing of this kind changes.
     pub(super) async fn confirm(&self, client: &Client, version: &str) -> Result<(), Failure> {
-        let nothing = ",metadata.name=-";
-        let list = self.list_where::<Unread>(client, None, nothing).await?;
+        let nothing = match self {
+            // RBAC takes the request's name from the selector, so that must name no other object.
+            Self::Node(name) | Self::Service(ServiceName { name, .. }) => {
+                format!(",metadata.name!={name}")
+            }
+            Self::Pods { .. } => ",metadata.name=-".to_owned(),
+        };
+        let list = self.list_where::<Unread>(client, None, &nothing).await?;
         let latest = list.metadata.resource_version;
         match (latest.parse::<u128>(), version.parse()) {
             (Ok(latest), Ok(seen)) if latest >= seen => Ok(()),

@@ -262,6 +262,61 @@ fn a_version_is_kept_in_a_quiet_cluster_and_given_up_after_a_restore_of_etcd() {
 }
 
 #[test]
+fn a_services_watch_resumes_after_an_outage_with_the_right_to_that_service_alone() {
+    let lab = Lab::start();
+    let (node, proxy, api) = (lab.node(), FaultProxy::start(&lab), lab.api());
+    let (services, name) = (
+        "/api/v1/namespaces/consul/services",
+        scratch::unique("agents"),
+    );
+    let spec = json!({"selector": {"component": "client"}, "ports": [{"port": 8501}]});
+    api.create(services, &json!({"metadata": {"name": name}, "spec": spec}));
+    let (old, new) = (
+        node.agent().create(),
+        node.agent().labels(&[("component", "next")]).create(),
+    );
+    let launch = through(&proxy, &node).args([format!("--service=consul/{name}")]);
+    let loader = start_watching(&proxy, launch);
+    node.wait_for_backend(&old);
+
+    let since = Instant::now();
+    proxy.fail(Fault::Down);
+    proxy.wait_for_requests(since, 1, |request| request.target.contains("/services"));
+    let selector = json!({"spec": {"selector": {"component": "next"}}});
+    api.patch(&format!("{services}/{name}"), &selector);
+    proxy.heal();
+
+    node.wait_for_backend(&new);
+    let forbidden = [("kind", "forbidden")];
+    assert_eq!(loader.metrics().sum("api_errors_total", &forbidden), 0.0);
+}
+
+#[test]
+fn the_labs_loaders_may_list_no_more_than_their_rules_need() {
+    let lab = Lab::start();
+    let (api, namespace) = (lab.api(), lab.api().namespace());
+    let service = format!("--service={namespace}/named");
+    lab.node().launch().args([service]).start();
+
+    for (namespace, resource, name, is_allowed) in [
+        (&*namespace, "pods", "", true),
+        (&namespace, "services", "named", true),
+        (&namespace, "services", "other", false),
+        ("", "pods", "", false),
+    ] {
+        let attributes =
+            json!({"verb": "list", "namespace": namespace, "resource": resource, "name": name});
+        let review =
+            json!({"spec": {"user": api.loader_user().name, "resourceAttributes": attributes}});
+        let answer = api.create(
+            "/apis/authorization.k8s.io/v1/subjectaccessreviews",
+            &review,
+        );
+        assert_eq!(answer["status"]["allowed"], is_allowed, "{attributes}");
+    }
+}
+
+#[test]
 fn a_rotated_token_is_picked_up() {
     let lab = Lab::start();
     let (node, proxy) = (lab.node(), FaultProxy::start(&lab));

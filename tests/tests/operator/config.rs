@@ -28,6 +28,7 @@ fn a_rule_can_be_added_and_removed_while_another_carries_load() {
         .create();
     let load = Load::start(&pod, node.ip(), 8501);
 
+    lab.api().allow_rule(&namespace);
     let otel =
         format!("- {{name: otel, namespace: {namespace}, selector: app=otel, ports: [4317]}}\n");
     fs::write(&config, format!("{CONSUL}{otel}")).unwrap();

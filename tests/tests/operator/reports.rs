@@ -22,12 +22,7 @@ impl Reporter {
 
     /// Grants what the chart grants.
     pub fn entitled(self) -> Self {
-        for rule in [
-            json!({"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["create", "patch"]}),
-            json!({"apiGroups": [""], "resources": ["events"], "verbs": ["create"]}),
-        ] {
-            (self.node.api().loader_user()).grant(Some(&self.namespace), rule);
-        }
+        self.node.api().allow_reports(&self.namespace);
         self
     }
 
