@@ -63,6 +63,15 @@ impl Request {
                 .any(|part| self.target.contains(part))
     }
 
+    /// Whether it is a list that the API server's cache answers as it is.
+    pub fn is_comparison(&self) -> bool {
+        self.is_list()
+            && self
+                .target
+                .split(['?', '&'])
+                .any(|pair| pair == "resourceVersion=0")
+    }
+
     pub fn is_for_pods(&self) -> bool {
         self.target.contains("/pods")
     }

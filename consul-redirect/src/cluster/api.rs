@@ -31,6 +31,8 @@ use crate::model::{
     view::ApiServer,
 };
 
+/// Has a list come from the API server's cache as it is. A lagging replica's could name a dead pod.
+pub(super) const ANY_VERSION: &str = "0";
 const PROXY_FIX: &str = "write HTTPS_PROXY like http://proxy:3128";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) const LIST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -163,8 +165,7 @@ impl Subject {
         }
     }
 
-    /// The whole list, at the latest version or at one no older than `version`. With version 0, a
-    /// lagging replica's cache could name a dead pod.
+    /// The whole list, at the latest version or at one no older than `version`.
     pub(super) async fn list<T: DeserializeOwned + Send + 'static>(
         &self,
         client: &Client,

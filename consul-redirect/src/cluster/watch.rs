@@ -4,6 +4,7 @@
 
 use std::{
     collections::BTreeMap,
+    ops::RangeInclusive,
     pin::pin,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
@@ -23,13 +24,15 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    api::{Access, Failure, FailureKind, Subject},
+    api::{ANY_VERSION, Access, Failure, FailureKind, Subject},
     wire::Resource,
 };
 use crate::{model::checkpoint::Uptime, system};
 
 const FIRST_DELAY: Duration = Duration::from_millis(200);
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
+/// How many sound watches in a row come before the cache is compared with the API server's.
+const WATCHES_PER_COMPARISON: RangeInclusive<u32> = 4..=6;
 /// How long after its timeout a watch is taken for dead.
 pub(super) const GRACE: Duration = Duration::from_secs(5);
 
@@ -53,8 +56,11 @@ pub(super) struct Progress {
     pub only_forbidden: bool,
 }
 
+/// By name.
+type Objects<T> = BTreeMap<String, Arc<T>>;
+
 pub(super) struct Cache<T> {
-    pub objects: BTreeMap<String, Arc<T>>,
+    pub objects: Objects<T>,
     pub progress: Progress,
 }
 
@@ -166,8 +172,38 @@ impl<T: Watched> Watcher<T> {
         let client = (self.shared.access.connect().await)
             .map_err(|error| Failure::new(FailureKind::Unauthorized, error))?;
         loop {
-            self.watch_once(&client).await?;
+            for _ in 0..fastrand::u32(WATCHES_PER_COMPARISON) {
+                self.watch_once(&client).await?;
+            }
+            self.compare(&client).await?;
         }
+    }
+
+    /// Makes a list due if the API server's cache differs from ours. After a restore of etcd, versions
+    /// are given out a second time, and a watch that resumes tells nothing of what was undone.
+    async fn compare(&mut self, client: &Client) -> Result<(), Failure> {
+        let (objects, _) = self.list(client, Some(ANY_VERSION)).await?;
+        if objects != lock(&self.cache).objects {
+            info!(
+                "listing {} again, as the API server's copy differs",
+                self.subject
+            );
+            self.position = Position::Unlisted { since: None };
+        }
+        Ok(())
+    }
+
+    /// Returns the objects, and the list's version.
+    async fn list(
+        &self,
+        client: &Client,
+        since: Option<&str>,
+    ) -> Result<(Objects<T>, String), Failure> {
+        let list = self.subject.list::<Wire<T>>(client, since).await?;
+        let objects = (list.items.into_iter().flatten())
+            .map(|object| (object.metadata.name.clone(), Arc::new(object.into())))
+            .collect();
+        Ok((objects, list.metadata.resource_version))
     }
 
     async fn watch_once(&mut self, client: &Client) -> Result<(), Failure> {
@@ -175,14 +211,9 @@ impl<T: Watched> Watcher<T> {
         let version = match self.position.clone() {
             Position::At { version, .. } => version,
             Position::Unlisted { since } => {
-                let list = (self.subject.list::<Wire<T>>(client, since.as_deref())).await?;
-                let objects = list.items.into_iter().flatten();
-                listed = Some(
-                    objects
-                        .map(|object| (object.metadata.name.clone(), Arc::new(object.into())))
-                        .collect(),
-                );
-                list.metadata.resource_version
+                let (objects, version) = self.list(client, since.as_deref()).await?;
+                listed = Some(objects);
+                version
             }
         };
 
@@ -269,7 +300,7 @@ impl<T: Watched> Watcher<T> {
         Ok(())
     }
 
-    fn update(&self, change: impl FnOnce(&mut BTreeMap<String, Arc<T>>)) {
+    fn update(&self, change: impl FnOnce(&mut Objects<T>)) {
         let mut cache = lock(&self.cache);
         change(&mut cache.objects);
         cache.progress.heard = Some(system::uptime());

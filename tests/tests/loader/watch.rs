@@ -244,7 +244,8 @@ fn a_version_is_kept_in_a_quiet_cluster_and_given_up_after_a_restore_of_etcd() {
     proxy.cut();
     proxy.wait_for_requests(since, 4, is_node_watch);
     let requests = proxy.requests();
-    let is_relist = |request: &Request| request.at >= since && request.is_list();
+    let is_relist =
+        |request: &Request| request.at >= since && request.is_list() && !request.is_comparison();
     assert!(!requests.iter().any(is_relist), "{requests:#?}");
 
     // More changes than the API server makes as it starts.
@@ -259,6 +260,43 @@ fn a_version_is_kept_in_a_quiet_cluster_and_given_up_after_a_restore_of_etcd() {
     node.wait_for_backend(&old);
     let metrics = loader.metrics();
     assert!(metrics.sum("api_errors_total", &[("kind", "gone")]) > 0.0);
+}
+
+#[test]
+fn a_restore_of_etcd_is_mended_though_its_versions_have_caught_up() {
+    let lab = Lab::with_private_api(&[]);
+    let (node, proxy) = (lab.node(), FaultProxy::start(&lab));
+    let old = node.agent().unready().create();
+    let backup = lab.api_server().back_up();
+    start_watching(&proxy, through(&proxy, &node).args(["--watch-timeout=1"]));
+    // More changes than the API server makes as it starts. From a version before that, it answers 410.
+    for change in 0..100 {
+        old.patch(json!({"metadata": {"annotations": {"change": change.to_string()}}}));
+    }
+    let new = node.agent().start();
+    let version = |object: lab::Value| -> u64 {
+        let version = object["metadata"]["resourceVersion"].as_str();
+        version.unwrap().parse().unwrap()
+    };
+
+    proxy.fail(Fault::Throttled(1));
+    proxy.wait_for_requests(Instant::now(), 1, is_pod_watch);
+    let seen = version(lab.api().get("/api/v1/namespaces/consul/pods"));
+    let since = Instant::now();
+    lab.api_server().restore(&backup);
+    assert_eq!(node.dial(node.ip(), 8501), Reached(new.id()));
+    wait_until("the versions to catch up", || {
+        let change = json!({"metadata": {"annotations": {"change": scratch::unique("change")}}});
+        version(lab.api().patch("/api/v1/namespaces/default", &change)) > seen
+    });
+    proxy.wait_for_requests(since, 1, is_pod_watch);
+    let requests = proxy.requests();
+    let is_relist =
+        |request: &Request| request.at >= since && request.is_list() && request.is_for_pods();
+    assert!(!requests.iter().any(is_relist), "{requests:#?}");
+
+    proxy.heal();
+    node.wait_for_backend(&old);
 }
 
 #[test]
