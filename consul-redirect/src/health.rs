@@ -37,9 +37,8 @@ impl Finding {
             | ConntrackFull | Unanswered | CallersUnseen | Other(_) => Severity::Warning,
             NoPodMatches | NoUsablePod | NoIpOfFamily | NoSuchPort | NoService | NoSelector
             | InterfaceGone | StandingAside | SocketBalancer | Unsupported | CallFailed
-            | ViewStale | WatchFailed | ConfigInvalid | TaintNotLifted | StrippedPort => {
-                Severity::Failure
-            }
+            | ViewStale | WatchFailed | ConfigInvalid | TaintNotLifted | StrippedPort
+            | UnreadableInterface => Severity::Failure,
             SetUp | LoaderStopped | NoView | PlanUnreadable | NotAttached | NotPinned
             | NotInKernel | ApplyFailed | InterfaceNotHooked | Shadowed => Severity::Unready,
         }

@@ -355,6 +355,7 @@ impl Loader {
                 .cloned(),
         );
         faults.extend(self.datapath.faults(devices));
+        faults.extend(self.sandboxes.topology.fault().cloned());
         faults.extend(self.taint_fault.borrow().clone());
         if let Phase::Unreadable { reason, .. } = &self.phase {
             faults.push(reason.clone());

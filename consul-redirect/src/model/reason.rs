@@ -73,6 +73,7 @@ codes! {
 
     // The loader.
     SetUp = "set_up",
+    UnreadableInterface = "unreadable_interface",
     LoaderStopped = "loader_stopped",
     NoView = "no_view",
     ViewStale = "view_stale",

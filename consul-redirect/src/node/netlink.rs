@@ -1,5 +1,7 @@
 //! Requests and notifications on a netlink socket.
 
+mod salvage;
+
 use std::{io, iter, marker::PhantomData, os::fd::AsRawFd as _};
 
 use anyhow::{Context as _, Result};
@@ -18,6 +20,8 @@ const DUMP_ATTEMPTS: usize = 3;
 pub(crate) struct Netlink<M = Message> {
     socket: Socket,
     sequence: u32,
+    /// Why the latest answer that was left out could not be read.
+    unreadable: Option<io::Error>,
     messages: PhantomData<M>,
 }
 
@@ -27,7 +31,7 @@ fn open(protocol: isize) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// The messages in one datagram. One that the library cannot read is an error of its own.
+/// The messages in one datagram. One that cannot be read, even in part, is an error of its own.
 fn messages<M: NetlinkDeserializable>(
     mut bytes: &[u8],
 ) -> impl Iterator<Item = io::Result<NetlinkMessage<M>>> {
@@ -35,7 +39,9 @@ fn messages<M: NetlinkDeserializable>(
         let length = u32::from_ne_bytes(*bytes.first_chunk()?) as usize;
         let message = bytes.get(..length).filter(|message| !message.is_empty())?;
         bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
-        Some(NetlinkMessage::deserialize(message).map_err(io::Error::other))
+        let read = NetlinkMessage::deserialize(message)
+            .or_else(|error| NetlinkMessage::deserialize(&salvage::salvage(message).ok_or(error)?));
+        Some(read.map_err(io::Error::other))
     })
 }
 
@@ -58,6 +64,7 @@ impl<M: Clone + NetlinkSerializable + NetlinkDeserializable> Netlink<M> {
         Ok(Self {
             socket: open(protocol)?,
             sequence: 0,
+            unreadable: None,
             messages: PhantomData,
         })
     }
@@ -90,6 +97,11 @@ impl<M: Clone + NetlinkSerializable + NetlinkDeserializable> Netlink<M> {
         Ok(picked)
     }
 
+    /// Why an answer was left out, if one has been since the last call.
+    pub(super) fn take_unreadable(&mut self) -> Option<io::Error> {
+        self.unreadable.take()
+    }
+
     /// Returns whether the answers are consistent.
     pub(super) fn exchange(
         &mut self,
@@ -113,11 +125,8 @@ impl<M: Clone + NetlinkSerializable + NetlinkDeserializable> Netlink<M> {
         loop {
             let (bytes, _) = self.socket.recv_from_full()?;
             // One exotic interface or filter must not hide all the others.
-            let readable = messages(&bytes).filter_map(|reply| {
-                reply
-                    .inspect_err(|error| tracing::debug!("netlink: {error}"))
-                    .ok()
-            });
+            let readable = messages(&bytes)
+                .filter_map(|reply| reply.map_err(|error| self.unreadable = Some(error)).ok());
             for reply in readable.filter(|reply| reply.header.sequence_number == self.sequence) {
                 is_consistent &= reply.header.flags & NLM_F_DUMP_INTR == 0;
                 match reply.payload {
@@ -228,5 +237,40 @@ pub(super) fn jump(code: u32, k: u32, jt: u8) -> sock_filter {
         jt,
         jf: 0,
         k,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use netlink_packet_core::DefaultNla;
+    use netlink_packet_route::link::{LinkAttribute, LinkMessage};
+
+    use super::*;
+    use crate::node::devices::Device;
+
+    /// What is read of a link with an MTU and one more attribute.
+    fn read(kind: u16, value: &[u8]) -> io::Result<Device> {
+        let mut link = LinkMessage::default();
+        let other = LinkAttribute::Other(DefaultNla::new(kind, value.into()));
+        link.attributes = vec![other, LinkAttribute::Mtu(1400)];
+        let mut message = NetlinkMessage::from(Message::NewLink(link));
+        message.finalize();
+        let mut bytes = vec![0; message.buffer_len()];
+        message.serialize(&mut bytes);
+        match messages(&bytes).next().unwrap()?.payload {
+            NetlinkPayload::InnerMessage(Message::NewLink(link)) => Ok(link.into()),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn a_link_is_unreadable_only_for_an_attribute_that_is_used() {
+        assert_eq!(read(libc::IFLA_IFALIAS, b"\xff\0").unwrap().mtu, 1400);
+        assert_eq!(read(libc::IFLA_TXQLEN, b"1").unwrap().mtu, 1400);
+        assert_eq!(
+            read(libc::IFLA_IFNAME, b"a\xff\0").unwrap().name,
+            "a\u{fffd}"
+        );
+        assert!(read(libc::IFLA_MASTER, b"1").is_err());
     }
 }

@@ -16,7 +16,10 @@ use super::{
     devices::{self, Device, Devices, POD_INTERFACE},
     netlink::{Netlink, Notifications},
 };
-use crate::model::relation::Relation;
+use crate::model::{
+    reason::{Code, Reason},
+    relation::Relation,
+};
 
 /// The kernel says when it has dropped a notification, and all is then read at once. This period is
 /// for changes that it never tells of.
@@ -37,6 +40,7 @@ pub(crate) struct Topology {
     read_at: Option<Instant>,
     unsettled: BTreeMap<u32, Unsettled>,
     changed: BTreeSet<u32>,
+    unreadable: Option<Reason>,
 }
 
 /// A CNI gives a pod its addresses one by one after it has made the veth, and no notification of that
@@ -64,11 +68,17 @@ impl Topology {
             read_at: None,
             unsettled: BTreeMap::new(),
             changed: BTreeSet::new(),
+            unreadable: None,
         })
     }
 
     pub(crate) fn devices(&self) -> &Devices {
         &self.devices
+    }
+
+    /// Says so if the devices lack something that the kernel told of when they were last read whole.
+    pub(crate) fn fault(&self) -> Option<&Reason> {
+        self.unreadable.as_ref()
     }
 
     /// Completes when a notification that matters has come.
@@ -103,8 +113,18 @@ impl Topology {
     }
 
     fn read_whole(&mut self) -> Result<()> {
+        self.netlink.take_unreadable();
         let devices =
             devices::read(&mut self.netlink).context("cannot list the node's interfaces")?;
+        self.unreadable = self.netlink.take_unreadable().map(|error| {
+            let message =
+                format!("an interface or an address cannot be read, and is not served: {error}");
+            Reason::new(
+                Code::UnreadableInterface,
+                message,
+                "report this, with the output of `ip -details address`",
+            )
+        });
         let gone = self.devices.keys().filter(|it| !devices.contains_key(it));
         for index in Vec::from_iter(gone.copied()) {
             self.remove(index);

@@ -6,6 +6,7 @@ mod addresses;
 mod checkpoint;
 mod cilium;
 mod interface;
+mod names;
 mod orphans;
 mod records;
 mod strangers;
