@@ -170,21 +170,23 @@ impl Loader {
     }
 
     fn advance(&mut self) -> Result<()> {
-        let local = self.sandboxes.local();
         let Some(view) = self.cluster.view(&self.rules) else {
             if let Some(fault) = self.cluster.lasting_fault(&self.rules) {
                 bail!(fault);
             }
             if let Phase::Inherited { planned, rules, .. } = &mut self.phase {
+                let local = self.sandboxes.local();
                 planned.plan = planner::carry_over(&planned.plan, rules, local).into();
             }
             return Ok(());
         };
+        let (boot, root) = (system::boot_time(), self.datapath.cgroup().path);
+        self.sandboxes.find_containers(root.as_ref(), &view, boot);
         let last = self.phase.known().map(|planned| &*planned.plan);
         let facts = Facts {
             api_server: self.api_server,
-            boot: system::boot_time(),
-            local,
+            boot,
+            local: self.sandboxes.local(),
             last,
         };
         let plan = planner::plan(&self.rules, &view, facts);

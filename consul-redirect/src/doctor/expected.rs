@@ -15,7 +15,7 @@ use crate::{
         rules::Rule,
         view::View,
     },
-    node::Sandboxes,
+    node::{Cgroup, Sandboxes},
     planner::{self, Facts},
     system,
 };
@@ -58,9 +58,13 @@ impl Expected {
             )
         })??;
         sandboxes.refresh()?;
+        let boot = system::boot_time();
+        if let Ok(root) = Cgroup::find(options.datapath.cgroup.as_deref()) {
+            sandboxes.find_containers(&root.path, &view, boot);
+        }
         let facts = Facts {
             api_server,
-            boot: system::boot_time(),
+            boot,
             local: sandboxes.local(),
             last: stored.and_then(|checkpoint| checkpoint.plan.as_deref()),
         };

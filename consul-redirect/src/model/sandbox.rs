@@ -1,6 +1,9 @@
 //! What the node itself says of its pods, and which sandbox each agent was last seen in.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
@@ -19,6 +22,8 @@ pub(crate) struct Local {
     pub sandboxes: Vec<Sandbox>,
     /// The UID of each sandbox's owner, and the index of its veth.
     pub owners: BTreeSet<(String, u32)>,
+    /// Whether each container that was looked for has a cgroup, by the runtime's ID.
+    pub containers: BTreeMap<String, bool>,
     /// Whether a balancer such as Cilium's translates the Services' UDP in the caller's socket,
     /// before there is a packet for the packet path to see.
     pub has_socket_balancer: bool,
@@ -62,6 +67,11 @@ impl Local {
         ip.is_loopback()
             || self.addresses.contains(&ip)
             || self.routes.iter().any(|range| range.contains(&ip))
+    }
+
+    /// Whether a container that a pod's status has as running was found on the node.
+    pub(crate) fn runs(&self, pod: &Pod) -> bool {
+        (pod.running_container.as_ref()).is_some_and(|id| self.containers.get(id) == Some(&true))
     }
 
     /// The newest sandbox that has one of `ips`.

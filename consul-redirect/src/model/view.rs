@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +10,9 @@ use super::{
     plan::Frontend,
     rules::{Labels, Namespace, PortSpec, Protocol, ServiceName, TargetPort},
 };
+
+/// Allows for the clock being set after boot.
+pub(crate) const BOOT_MARGIN: SignedDuration = SignedDuration::from_secs(30);
 
 /// All that a set of rules needs to know of the cluster, each part from a whole list.
 #[derive(Clone, Debug, Default)]
@@ -89,11 +92,19 @@ pub(crate) struct Pod {
     pub lacks_sandbox: bool,
     /// When the newest of the containers that run now was started.
     pub running_since: Option<Timestamp>,
+    /// The runtime's ID of one of those.
+    pub running_container: Option<String>,
     /// Of all containers together.
     pub restarts: u32,
 }
 
 impl Pod {
+    /// Whether all that its containers did is dated before the node's boot. The status is then left
+    /// over from an earlier boot, or the clock has been stepped forward.
+    pub(crate) fn predates(&self, boot: Timestamp) -> bool {
+        (self.last_activity).is_some_and(|time| boot.duration_since(time) > BOOT_MARGIN)
+    }
+
     pub(crate) fn runtime_uid(&self) -> &str {
         self.static_uid.as_ref().unwrap_or(&self.uid)
     }

@@ -3,6 +3,7 @@
 
 mod cgroup;
 pub(crate) mod conntrack;
+mod containers;
 pub(crate) mod devices;
 mod inotify;
 pub(crate) mod listeners;

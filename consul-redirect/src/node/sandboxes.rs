@@ -3,10 +3,11 @@
 use std::{collections::BTreeSet, mem, net::IpAddr, path::Path};
 
 use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
 use tokio::select;
 
 use super::{
-    Topology,
+    Topology, containers,
     devices::Kind,
     local_routes::LocalRoutes,
     records::{Record, Records},
@@ -14,6 +15,7 @@ use super::{
 use crate::model::{
     relation::Relation,
     sandbox::{Local, Sandbox, Veth},
+    view::View,
 };
 
 /// In IPVS mode, kube-proxy puts the address of every Service on it. They are not the node's own.
@@ -53,6 +55,19 @@ impl Sandboxes {
     /// Adds a fact that only the datapath can find. Returns whether it is news.
     pub(crate) fn note_socket_balancer(&mut self, is_there: bool) -> bool {
         mem::replace(&mut self.local.has_socket_balancer, is_there) != is_there
+    }
+
+    /// Looks below the cgroup `root` for the containers of the pods that seem older than the boot.
+    /// It looks once for each: a status names a container only after it has started.
+    pub(crate) fn find_containers(&mut self, root: &Path, view: &View, boot: Timestamp) {
+        let doubted = view.all_pods().filter(|(_, pod)| pod.predates(boot));
+        let mut ids: BTreeSet<_> = doubted
+            .filter_map(|(_, pod)| pod.running_container.as_deref())
+            .collect();
+        let known = &mut self.local.containers;
+        known.retain(|id, _| ids.remove(id.as_str()));
+        let found = containers::find(root, &ids);
+        known.extend(ids.iter().map(|&id| (id.to_owned(), found.contains(id))));
     }
 
     /// The addresses in the runtime's records of the pods behind some interfaces, and of those behind

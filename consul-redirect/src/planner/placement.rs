@@ -13,17 +13,12 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use k8s_openapi::jiff::SignedDuration;
-
 use super::facts::Facts;
 use crate::model::{
     plan::{AddressSource, Plan},
     sandbox::{Binding, Link, Local, Sandbox, Stamp, Veth},
     view::{Pod, View},
 };
-
-/// Allows for the clock being set after boot.
-pub(super) const BOOT_MARGIN: SignedDuration = SignedDuration::from_secs(30);
 
 const GONE: &str = "has lost its interface";
 const DOWN: &str = "has an interface that is down";
@@ -188,12 +183,13 @@ impl<'a> Placements<'a> {
 
     /// Fails if a pod's status names no address that can be its own now.
     fn check_status(&self, pod: &Pod) -> Result<(), &'static str> {
-        // A step of the clock moves the boot time, and must not take away a pod that was seen since.
+        // A step of the clock moves the boot time. It must not take away a pod that was seen since
+        // the boot, or whose container the node has.
         let was_seen = |last: &Plan| {
             last.bindings.contains_key(&pod.uid) || last.backends().any(|it| it.uid == pod.uid)
         };
-        let is_stale = (pod.last_activity)
-            .is_some_and(|time| self.facts.boot.duration_since(time) > BOOT_MARGIN)
+        let is_stale = pod.predates(self.facts.boot)
+            && !self.facts.local.runs(pod)
             && !self.facts.last.is_some_and(was_seen);
         if pod.ips.is_empty() {
             Err("has no IP yet")

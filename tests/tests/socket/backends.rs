@@ -131,6 +131,29 @@ fn status_from_before_the_boot_is_left_out_until_a_container_starts() {
 }
 
 #[test]
+fn after_a_step_of_the_clock_a_first_loader_serves_the_agent_whose_container_the_node_has() {
+    let lab = Lab::start();
+    let node = lab.node();
+    let report = |pod: &Pod, container: &str| {
+        let mut status = node.api().get(&pod.path())["status"].take();
+        started_before_boot(&mut status);
+        status["containerStatuses"][0]["containerID"] = json!(format!("containerd://{container}"));
+        pod.patch_status(status);
+    };
+    let agent = node.agent().unready().create();
+    let container = agent.cgroup().child("cri-containerd-0f3a");
+    let name = container.path().file_name().unwrap().to_str().unwrap();
+    report(&agent, name.rsplit('-').next().unwrap());
+    // This one would rank first. Its status is an earlier boot's, and a stranger has its address.
+    report(&node.agent().create(), "0f3b");
+
+    let launch = node.launch();
+    launch.start();
+    assert_eq!(node.pod().dial(node.ip(), 8501), Reached(agent.id()));
+    launch.doctor().ok();
+}
+
+#[test]
 fn an_accepted_backend_is_not_dropped_for_looking_stale() {
     let lab = Lab::start();
     let node = lab.node().redirecting();

@@ -103,7 +103,13 @@ sparse! {
     }
     struct PodIp { ip: String }
     struct Condition { r#type: String, status: String }
-    struct ContainerStatus { state: ContainerState, last_state: ContainerState, restart_count: u32 }
+    struct ContainerStatus {
+        #[serde(rename = "containerID")]
+        container_id: String,
+        state: ContainerState,
+        last_state: ContainerState,
+        restart_count: u32,
+    }
     struct ContainerState { running: Option<Run>, terminated: Option<Run> }
     struct Run { started_at: Option<Time>, finished_at: Option<Time> }
 
@@ -268,6 +274,9 @@ impl From<Pod> for objects::Pod {
                 .filter_map(|container| container.state.running.as_ref()?.started_at.as_ref())
                 .map(|time| time.0)
                 .max(),
+            running_container: containers()
+                .filter(|container| container.state.running.is_some())
+                .find_map(|container| Some(container.container_id.split_once("://")?.1.into())),
             restarts: containers().fold(0, |sum, it| it.restart_count.saturating_add(sum)),
         }
     }

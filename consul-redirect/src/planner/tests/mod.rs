@@ -5,7 +5,11 @@ mod examples;
 mod placement;
 mod properties;
 
-use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
@@ -37,6 +41,7 @@ static NO_SANDBOXES: Local = Local {
     routes: BTreeSet::new(),
     sandboxes: Vec::new(),
     owners: BTreeSet::new(),
+    containers: BTreeMap::new(),
     has_socket_balancer: false,
 };
 

@@ -6,9 +6,9 @@ use crate::{
     model::{
         plan::{Decision, Entry, Plan},
         reason::Code,
-        view::ContainerPort,
+        view::{BOOT_MARGIN, ContainerPort},
     },
-    planner::{self, placement::BOOT_MARGIN},
+    planner,
 };
 
 const NAMESPACES: [&str; 2] = ["consul", "other"];
