@@ -49,6 +49,19 @@ pub(crate) struct Entry {
     /// While there is no view: the backend that the frontend has lost, and follows if it comes back.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lost_backend: Option<Backend>,
+    /// The pod to whose hostPort the frontend is left, if the runtime has recorded its sandbox.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub holder: Option<Holder>,
+}
+
+/// A pod that has a frontend as its hostPort, and where it was last seen.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Holder {
+    /// `namespace/name`.
+    pub pod: String,
+    /// As the runtime knows it.
+    pub uid: String,
+    pub veth: Veth,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,6 +4,7 @@ use std::{cmp::Reverse, collections::BTreeSet, net::SocketAddr};
 
 use super::{
     frontends::Claim,
+    held,
     placement::{Placement, Placements},
 };
 use crate::model::{
@@ -108,6 +109,15 @@ impl<'a> Agents<'a> {
         (!self.matching.is_empty()).then(|| self.matching.iter().any(declares))
     }
 
+    /// The other pod that has a claim's frontend as a hostPort: one of the agents' namespace, if any does.
+    pub(super) fn holder(&self, claim: &Claim) -> Option<(&'a Namespace, &'a Pod)> {
+        // Without a selector, a holder may as well be the agent.
+        let can_be_held = claim.is_on_node && (self.has_selector || claim.is_implied);
+        (self.port_holders.iter().copied())
+            .filter(|(_, pod)| can_be_held && holds(pod, claim.frontend))
+            .min_by_key(|&(home, pod)| (home != self.namespace, home, &pod.name))
+    }
+
     /// A hostPort in the agents' own namespace takes the frontend, as a Consul server's may. One
     /// elsewhere does so only if the agent has no such port, or anyone who can create a pod in any
     /// watched namespace could take the agent's calls.
@@ -117,23 +127,16 @@ impl<'a> Agents<'a> {
         is_declared: bool,
         warnings: &mut Vec<Reason>,
     ) -> Decision {
-        // Without a selector, a holder may as well be the agent.
-        let can_be_held = claim.is_on_node && (self.has_selector || claim.is_implied);
-        let holder = (self.port_holders.iter())
-            .filter(|(_, pod)| can_be_held && holds(pod, claim.frontend))
-            .min_by_key(|(home, pod)| (*home != self.namespace, home, &pod.name));
-        if let Some((home, pod)) = holder {
-            const FIX: &str = "move that pod's port, or take it out of the rule";
-            let holder = format!("pod {home}/{}", pod.name);
-            if *home == self.namespace || !is_declared || claim.is_implied {
-                let message = format!("{holder} holds this port as a hostPort");
-                return Decision::Leave(Reason::new(Code::HostPortHeld, message, FIX));
+        if let Some((home, pod)) = self.holder(claim) {
+            let holder = format!("{home}/{}", pod.name);
+            if home == self.namespace || !is_declared || claim.is_implied {
+                return held::leave_to(&holder);
             }
             let message = format!(
-                "{holder} has {} as a hostPort, and gets none of the calls that the agent takes",
+                "pod {holder} has {} as a hostPort, and gets none of the calls that the agent takes",
                 claim.frontend
             );
-            warnings.push(Reason::new(Code::HostPortShadowed, message, FIX));
+            warnings.push(Reason::new(Code::HostPortShadowed, message, held::FIX));
         }
         let pods = match &self.usable {
             Ok(pods) => pods,

@@ -1,6 +1,6 @@
 //! Keeps the last loader's plan true by the node's own facts, for as long as there is no view.
 
-use super::{placement::Placement, restored};
+use super::{held, placement::Placement, restored};
 use crate::model::{
     plan::{Backend, Decision, Plan},
     reason::{Code, Reason},
@@ -17,6 +17,7 @@ pub(crate) fn carry_over(last: &Plan, rules: &[Rule], local: &Local) -> Plan {
         .iter_mut()
         .filter(|entry| entry.backend().is_none())
     {
+        held::follow(entry, local);
         if let Some(rule) = rules.iter().find(|rule| rule.name == entry.rule) {
             restored::serve(entry, rule.source.namespace(), &View::default(), local);
         }

@@ -7,6 +7,7 @@ pub(crate) mod callers;
 mod carry;
 mod facts;
 mod frontends;
+mod held;
 mod placement;
 mod restored;
 mod stripped;
@@ -71,6 +72,7 @@ pub(crate) fn plan(rules: &[Rule], view: &View, facts: Facts<'_>) -> Plan {
             left_out += 1;
         } else {
             let mut entry = entry(rule, claim, agents, facts, &mut warnings);
+            held::follow(&mut entry, facts.local);
             restored::serve(&mut entry, rule.source.namespace(), view, facts.local);
             entries.insert(claim.frontend, entry);
         }
@@ -139,6 +141,9 @@ fn entry(
     } else {
         agents.decide(claim, is_declared, warnings)
     };
+    let is_held = matches!(&decision, Decision::Leave(why) if why.code == Code::HostPortHeld);
+    let holder = (agents.holder(claim).filter(|_| is_held))
+        .and_then(|(home, pod)| held::locate(home, pod, last, facts.local));
     // Only the node itself can call its loopback.
     let is_loopback = address.ip().is_loopback();
     let can_call = |net: &&IpNet| net.addr().is_ipv4() == address.is_ipv4() && !is_loopback;
@@ -157,5 +162,6 @@ fn entry(
         is_balanced: claim.is_balanced,
         is_declared,
         lost_backend: None,
+        holder,
     }
 }

@@ -41,6 +41,6 @@ pub(super) fn serve(entry: &mut Entry, namespace: &Namespace, view: &View, local
         })
     });
     if let Some(backend) = backend {
-        entry.decision = Decision::Redirect(backend);
+        (entry.decision, entry.holder) = (Decision::Redirect(backend), None);
     }
 }

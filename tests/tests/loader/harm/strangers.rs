@@ -63,3 +63,38 @@ fn with_no_word_from_the_api_only_a_host_port_of_the_rules_namespace_gets_calls(
         }
     });
 }
+
+#[test]
+fn a_port_that_was_left_to_a_pod_is_refused_once_that_has_gone_in_an_outage() {
+    for restarts in [false, true] {
+        on_both_shapes(|site| {
+            let server = site.agent().labels(&[]).host_port(PORT).create();
+            server.map_recorded_host_port(PORT);
+            let proxy = FaultProxy::start(&site.lab);
+            let launch = site.launch().kubeconfig(proxy.kubeconfig());
+            let loader = launch.start();
+            proxy.fail(Fault::Down);
+            if restarts {
+                loader.kill();
+                launch.spawn().wait_for_log(&["socket path attached"]);
+            }
+            site.wait_for_agreement(&["host_port_held"]);
+            site.assert_calls(Reached(server.id()));
+
+            site.unmap_host_ports(&server, &[(PORT, PORT)]);
+            server.stop();
+            site.wait_for_status("a refusal", |status| {
+                status.frontend(site.ip(), PORT)["state"] == "refused"
+            });
+            let listener = site.serve(&[PORT]);
+            site.assert_calls(Refused);
+            assert_eq!(listener.connections(), 0);
+
+            let sandbox = site.sandbox();
+            let restarted = sandbox.serve(&[PORT]);
+            site.map_host_port(&sandbox, PORT);
+            sandbox.write_record(server.uid());
+            site.wait_for_calls(Reached(restarted.id()));
+        });
+    }
+}
