@@ -2,7 +2,7 @@
 
 use aya_ebpf::{
     bindings::BPF_NOEXIST,
-    btf_maps::{Array, DevMapHash, HashMap, PerCpuHashMap},
+    btf_maps::{Array, DevMapHash, LpmTrie, PerCpuHashMap},
     macros::btf_map,
 };
 
@@ -16,8 +16,9 @@ use crate::{
     },
 };
 
-#[btf_map(name = "frontends")]
-static FRONTENDS: HashMap<Endpoint, FrontendValue, MAX_FRONTENDS, ON_DEMAND> = HashMap::new();
+/// Before Linux 6.13 a full trie refuses even a replacement, so it has room for one more.
+#[btf_map(name = "redirects")]
+static REDIRECTS: LpmTrie<Endpoint, FrontendValue, { MAX_FRONTENDS + 1 }> = LpmTrie::new();
 
 #[btf_map(name = "counters")]
 static COUNTERS: PerCpuHashMap<Endpoint, Counters, MAX_FRONTENDS, ON_DEMAND> = PerCpuHashMap::new();
@@ -34,9 +35,10 @@ static GUARDS: DevMapHash<1024> = DevMapHash::new();
 #[btf_map(name = "heartbeat")]
 static HEARTBEAT: Array<Heartbeat, 1> = Array::new();
 
-#[inline(always)]
+/// Where a frontend leads. No update changes the value that this returns.
+#[inline(never)]
 pub fn find(frontend: &Endpoint) -> Option<&'static FrontendValue> {
-    FRONTENDS.value(frontend)
+    REDIRECTS.value(frontend)
 }
 
 #[inline(always)]

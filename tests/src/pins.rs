@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use crate::bpf::Map;
 use crate::{Cgroup, Machine, Value, finish};
 
 /// The names of the socket path's programs on the root cgroup. Sorted.
@@ -29,6 +30,21 @@ pub const CHILD_PROGRAMS: [&str; 5] = [
 pub struct Attached {
     pub name: String,
     pub id: u64,
+}
+
+/// The kernel's frontends as they once were.
+pub struct SavedFrontends {
+    map: Map,
+    entries: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+impl SavedFrontends {
+    /// Writes them back as a loader would: in one update each, in the order of their keys.
+    pub fn restore(&self) {
+        for (key, value) in &self.entries {
+            self.map.insert(key, value);
+        }
+    }
 }
 
 impl Machine {
@@ -78,7 +94,7 @@ impl Machine {
         }
     }
 
-    /// The path of a pin such as `maps/frontends`.
+    /// The path of a pin such as `maps/redirects`.
     pub fn pin(&self, name: &str) -> PathBuf {
         self.pin_dir().join("v1").join(name)
     }
@@ -105,7 +121,7 @@ impl Machine {
         pins
     }
 
-    /// The TCP entries of the map `frontends`, sorted: each frontend and its backend.
+    /// The TCP entries of the map `redirects`, sorted: each frontend and its backend.
     pub fn mappings(&self) -> Vec<(SocketAddr, SocketAddr)> {
         let mut mappings: Vec<_> = (self.entries().iter())
             .filter(|(key, _)| key[18] == TCP)
@@ -117,7 +133,7 @@ impl Machine {
 
     /// Deletes a TCP frontend from the kernel's map, behind the loader's back.
     pub fn delete_mapping(&self, frontend: SocketAddr) {
-        let (map, key) = (self.pin("maps/frontends"), words(&encode(frontend)));
+        let (map, key) = (self.pin("maps/redirects"), words(&key_of(frontend)));
         self.bpftool(&format!("map delete pinned {} key {key}", map.display()));
     }
 
@@ -126,14 +142,25 @@ impl Machine {
         let (_, mut value) = self.entries().pop().expect("an entry to copy");
         value.splice(..ENDPOINT, encode(backend));
         let (map, key, value) = (
-            self.pin("maps/frontends"),
-            words(&encode(frontend)),
+            self.pin("maps/redirects"),
+            words(&key_of(frontend)),
             words(&value),
         );
         self.bpftool(&format!(
             "map update pinned {} key {key} value {value}",
             map.display()
         ));
+    }
+
+    /// Reads the frontends, from the map that this release or an earlier one has for them.
+    pub fn save_frontends(&self) -> SavedFrontends {
+        let mut names = ["maps/redirects", "maps/frontends"].into_iter();
+        let name = names.find(|name| self.pin(name).exists()).unwrap();
+        let mut entries = self.dump(name);
+        entries.sort();
+        let (key, value) = &entries[0];
+        let map = Map::pinned(&self.pin(name), [key.len(), value.len()]);
+        SavedFrontends { map, entries }
     }
 
     /// Rewrites the stored plan, which must fit in one piece of the map `report` and stay so.
@@ -157,7 +184,10 @@ impl Machine {
     }
 
     fn entries(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
-        self.dump("maps/frontends")
+        let entries = self.dump("maps/redirects").into_iter();
+        entries
+            .map(|(key, value)| (key[WHOLE.len()..].into(), value))
+            .collect()
     }
 
     fn dump(&self, map: &str) -> Vec<(Vec<u8>, Vec<u8>)> {
@@ -179,6 +209,12 @@ impl Machine {
 /// A key, and the start of a value: an IPv6 or v4-mapped address, a port, a protocol and a zero.
 const ENDPOINT: usize = 20;
 const TCP: u8 = 6;
+/// What comes before a key in the trie: its length in bits.
+const WHOLE: [u8; 4] = (8 * ENDPOINT as u32).to_ne_bytes();
+
+fn key_of(frontend: SocketAddr) -> Vec<u8> {
+    [&WHOLE[..], &encode(frontend)].concat()
+}
 
 fn encode(endpoint: SocketAddr) -> Vec<u8> {
     let address = match endpoint.ip() {

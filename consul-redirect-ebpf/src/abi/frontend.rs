@@ -12,11 +12,34 @@ pub struct FrontendValue {
     pub flags: Flags,
     /// Where the packet path looks for the agent's sockets.
     pub agent_netns: NetnsId,
-    /// The cookie of the node's network namespace, or 0 for the initial namespace.
-    pub node_netns: u64,
+    pub node_netns: NetnsCookie,
 }
 
 layout!(FrontendValue = 56 { backend: 0, flags: 40, agent_netns: 44, node_netns: 48 });
+
+/// A network namespace, by its cookie, or 0 for the initial namespace. It is kept as two words because
+/// a trie aligns a value no better than its key.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NetnsCookie([u32; 2]);
+
+layout!(NetnsCookie = 8 { 0: 0 });
+
+impl NetnsCookie {
+    /// The index of the less significant word, as in a `u64`.
+    const LOW: usize = cfg!(target_endian = "big") as usize;
+
+    pub const fn new(cookie: u64) -> Self {
+        let mut words = [(cookie >> 32) as u32; 2];
+        words[Self::LOW] = cookie as u32;
+        Self(words)
+    }
+
+    #[inline(always)]
+    pub const fn get(self) -> u64 {
+        (self.0[1 - Self::LOW] as u64) << 32 | self.0[Self::LOW] as u64
+    }
+}
 
 /// A network namespace, by the ID that the node knows it by. The default is the hook's own.
 #[repr(transparent)]
@@ -86,8 +109,8 @@ impl Flags {
     pub const PACKETS: Self = Self(2);
     /// The socket path serves the node's own network namespace only.
     pub const NODE_SOCKETS_ONLY: Self = Self(4);
-    /// Written by a loader that hooks the root cgroup's children, and pods from inside. Release 0.1.0
-    /// does neither.
+    /// Set by every loader since release 0.2.0. That release's programs, which run until an upgrade has
+    /// swapped them, stop serving a frontend that lacks it.
     pub const CHILD_HOOKS: Self = Self(8);
     /// With no agent and no loader, calls go where they would without us.
     pub const YIELDS: Self = Self(16);
@@ -190,14 +213,14 @@ layout!(LoggedCall = 24 { frontend: 0, outcome: 20 });
 pub struct Heartbeat {
     /// Until then, a loader is taken to be following the cluster.
     pub deadline: u64,
-    /// When a program first met a frontend without [`Flags::CHILD_HOOKS`], or 0.
-    pub rolled_back: u64,
+    /// Only release 0.2.0's programs use it.
+    pub reserved: u64,
     /// Identifies the pin directory, for those who find the programs and not their pins.
     pub installation: u32,
     pub zero: u32,
 }
 
-layout!(Heartbeat = 24 { deadline: 0, rolled_back: 8, installation: 16, zero: 20 });
+layout!(Heartbeat = 24 { deadline: 0, reserved: 8, installation: 16, zero: 20 });
 
 /// A socket's last `connect` to a frontend.
 #[repr(C)]

@@ -6,14 +6,14 @@
 //!
 //! | Map | Key | Value |
 //! |---|---|---|
-//! | `frontends` | [`Endpoint`] | [`FrontendValue`] |
+//! | `redirects` | [`Endpoint`] | [`FrontendValue`] |
 //! | `counters` | [`Endpoint`] | [`Counters`] |
 //! | `unanswered` | [`Endpoint`] | A `u64` |
 //! | `heartbeat` | 0 | [`Heartbeat`] |
 //! | `report` | Two `u32` | [`CHECKPOINT_PIECE`] bytes |
 //! | `dials` | A socket | [`Dial`] |
 //! | `origins` | A socket | [`Endpoint`] |
-//! | `interfaces` | An ifindex | [`Interface`] |
+//! | `roles` | An ifindex | [`Interface`] |
 //! | `ports` | 0 | [`PortSet`] |
 //! | `allowed` | [`AllowedKey`] | An unused byte |
 //! | `pod_addresses` | [`PodAddressKey`] | An unused byte |
@@ -35,7 +35,7 @@ pub use conntrack::{ConntrackEntry, TcpState, Tuple};
 pub use endpoint::{Address, Endpoint, Mac, Port, PortMask, Protocol};
 pub use frontend::{
     BackendValue, Counters, Dial, Flags, FrontendValue, Heartbeat, LoggedCall, MAX_FRONTENDS,
-    NetnsId, Outcome,
+    NetnsCookie, NetnsId, Outcome,
 };
 use layout::layout;
 pub use node::{Interface, LOOPBACK_INDEX, Medium, PodAddressKey, PortSet, Role};

@@ -16,9 +16,9 @@ impl Role {
     pub const OUTSIDE: Self = Self(0);
     pub const POD: Self = Self(1);
     pub const NODE: Self = Self(2);
-    /// A pod, at the hooks on its own end of the veth. No entry of `interfaces` has this role.
+    /// A pod, at the hooks on its own end of the veth. No entry of `roles` has this role.
     pub const INSIDE: Self = Self(3);
-    /// A host outside to which netfilter masquerades the agent. No entry of `interfaces` has this role.
+    /// A host outside to which netfilter masquerades the agent. No entry of `roles` has this role.
     pub const MASQUERADED: Self = Self(4);
 
     #[inline(always)]

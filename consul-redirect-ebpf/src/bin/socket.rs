@@ -17,7 +17,7 @@ use aya_ebpf::{
     programs::{SockAddrContext, SockContext},
 };
 use consul_redirect_ebpf::{
-    CHECKPOINT_PIECE, Dial, Endpoint, Flags, FrontendValue, Outcome, Port, Protocol, frontends,
+    CHECKPOINT_PIECE, Dial, Endpoint, Flags, Outcome, Port, Protocol, frontends,
     sys::{
         map::ON_DEMAND,
         socket::{Closing, Syscall},
@@ -29,9 +29,6 @@ use consul_redirect_ebpf::{
 const PROCEED: i32 = 1;
 /// Fails the call with EPERM. Only the loader's own probes get this verdict.
 const DENY: i32 = 0;
-
-/// Release 0.1.0 attaches its programs just after it has written the frontends. This is ample.
-const HANDOVER: u64 = 10 * SECOND;
 
 /// An agent on the same node refuses a call at once. The kernel gives up on one after 3 s at least.
 const SLOWEST_REFUSAL: u64 = 2 * SECOND;
@@ -133,8 +130,8 @@ fn connect<const V6: bool>(call: &Syscall<V6>) -> i32 {
         owner.remove(&DIALS);
     }
     if let Some(value) = frontends::find(&frontend)
-        && !is_handed_over(value)
-        && (!value.flags.contains(Flags::NODE_SOCKETS_ONLY) || call.is_in_netns(value.node_netns))
+        && (!value.flags.contains(Flags::NODE_SOCKETS_ONLY)
+            || call.is_in_netns(value.node_netns.get()))
         && let Some(outcome) = frontends::decide(value)
     {
         let record = |destination| {
@@ -175,21 +172,6 @@ fn connect_once<const V6: bool>(call: &Syscall<V6>, jump: &ProgramArray<1>) -> i
         call.tail_call(jump);
     }
     PROCEED
-}
-
-/// Whether release 0.1.0 has taken the frontend back. It knows nothing of these programs, so neither
-/// its loader nor its `uninstall` would ever remove them.
-#[inline(always)]
-fn is_handed_over(value: &FrontendValue) -> bool {
-    !value.flags.contains(Flags::CHILD_HOOKS)
-        && frontends::heartbeat().is_some_and(|beat| {
-            let (time, rolled_back) = (now(), beat.rolled_back());
-            // CPUs that race write much the same time.
-            if rolled_back.get() == 0 {
-                rolled_back.set(time);
-            }
-            time > rolled_back.get() + HANDOVER
-        })
 }
 
 #[inline(always)]

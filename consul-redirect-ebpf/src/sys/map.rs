@@ -1,42 +1,40 @@
 //! Lookups in maps. The type of a map's value decides what a lookup gives.
 //!
-//! A value that the loader only ever replaces comes as a reference, from [`Replaced`]. One that is
-//! written in place comes as a [`Shared`] pointer, from [`InPlace`]. No type is both.
+//! A value that the loader only ever replaces is in a trie, and comes as a reference, from
+//! [`Replaced`]. Any other comes as a [`Shared`] pointer, from [`InPlace`]. No type is both.
 
 use core::ptr;
 
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
-    btf_maps::{Array, HashMap, LruHashMap, PerCpuHashMap},
+    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuHashMap, lpm_trie::Key},
     helpers::bpf_map_update_elem,
 };
 
 use super::{plain::Plain, volatile::Shared};
-use crate::{ConntrackEntry, Counters, FrontendValue, Interface};
+use crate::{ConntrackEntry, Counters};
 
-/// Allocates each element as it is written. A preallocated map keeps a replaced element as its
-/// spare, and overwrites it in the very next update.
+/// Allocates each element as it is written, so an empty map takes little memory.
 pub const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
 /// A map whose values no program writes, and which the loader replaces whole.
+///
+/// It is a trie whose keys all have their full length. An update swaps one pointer, and the kernel
+/// reuses the old node only after an RCU grace period. So a lookup never misses a key that is being
+/// replaced, and its value stays as it is until the program returns.
+///
+/// A hash map promises neither: since Linux 6.1 its next update reuses the element that the last one
+/// freed, even for another key.
 pub trait Replaced<K, V> {
     fn value(&'static self, key: &K) -> Option<&'static V>;
 }
 
-macro_rules! replaced {
-    ($($value:ty),*) => {$(
-        impl<K: Plain, const N: usize> Replaced<K, $value> for HashMap<K, $value, N, ON_DEMAND> {
-            #[inline(always)]
-            fn value(&'static self, key: &K) -> Option<&'static $value> {
-                // SAFETY: an update links in a new element, and does not write to the old one.
-                // No `Shared` pointer is made to this type of value in this type of map.
-                unsafe { self.get(key) }
-            }
-        }
-    )*};
+impl<K: Plain, V: Plain, const N: usize> Replaced<K, V> for LpmTrie<K, V, N> {
+    #[inline(always)]
+    fn value(&'static self, key: &K) -> Option<&'static V> {
+        self.get(&Key::new(8 * size_of::<K>() as u32, *key))
+    }
 }
-
-replaced!(FrontendValue, Interface);
 
 /// A map whose values may change while a program looks at them.
 pub trait InPlace<K, V> {

@@ -1,7 +1,7 @@
 //! Pointers to map values that change while a program looks at them.
 //!
 //! The two directions of a flow can run on two CPUs at once, the loader writes arrays in place, and
-//! an LRU map gives an evicted element to the next key at once. A Rust reference would promise the
+//! a hash map gives a freed element to the next key at once. A Rust reference would promise the
 //! compiler that none of this happens. These pointers promise only that the memory stays there:
 //! each access is volatile, and whatever bytes it finds are a valid value. Integers are read and
 //! written whole. A struct is accessed a word at a time, so it may be part old and part new.
@@ -172,7 +172,7 @@ fields! {
         agent_fin: u8,
     }
     Dial { frontend: Endpoint, destination: Endpoint, time: u64 }
-    Heartbeat { deadline: u64, rolled_back: u64 }
+    Heartbeat { deadline: u64 }
     MasqueradedPeer { backend: Endpoint, is_agents: u32, time: u64 }
 }
 

@@ -9,4 +9,5 @@ pub(crate) mod pins;
 pub(crate) mod repairs;
 pub(crate) mod synced;
 pub(crate) mod sys;
+pub(crate) mod table;
 pub(crate) mod trampoline;

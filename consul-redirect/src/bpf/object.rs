@@ -10,7 +10,7 @@ use aya::{
     include_bytes_aligned,
     maps::{Map, MapData},
 };
-use aya_obj::generated::BPF_F_RDONLY_PROG;
+use aya_obj::generated::{BPF_F_RDONLY_PROG, bpf_map_type::BPF_MAP_TYPE_HASH};
 use tracing::Level;
 
 use super::{
@@ -18,6 +18,7 @@ use super::{
     log::Relay,
     pins::{Pinned, Pins},
     repairs::{Repair, Repairs},
+    table::{REDIRECTS, ROLES, former_name},
 };
 
 use crate::model::reason::Reason;
@@ -26,15 +27,23 @@ use crate::model::reason::Reason;
 pub(crate) struct Elf {
     bytes: &'static [u8],
     /// Pinned by this object.
-    pub maps: &'static [&'static str],
+    maps: &'static [&'static str],
     /// Pinned by the other one.
     borrowed: &'static [&'static str],
+}
+
+impl Elf {
+    /// The names of the maps that it has pinned in any release. The last is in every release.
+    pub(crate) fn pins(&self) -> impl Iterator<Item = &'static str> {
+        let former = self.maps.iter().copied().filter_map(former_name);
+        former.chain(self.maps.iter().copied())
+    }
 }
 
 pub(crate) static SOCKET: Elf = Elf {
     bytes: include_bytes_aligned!(concat!(env!("OUT_DIR"), "/socket")),
     maps: &[
-        "frontends",
+        REDIRECTS,
         "counters",
         "unanswered",
         "guards",
@@ -51,7 +60,6 @@ pub(crate) static SOCKET: Elf = Elf {
 pub(crate) static PACKET: Elf = Elf {
     bytes: include_bytes_aligned!(concat!(env!("OUT_DIR"), "/packet")),
     maps: &[
-        "ports",
         "allowed",
         "flows",
         "connections",
@@ -59,9 +67,10 @@ pub(crate) static PACKET: Elf = Elf {
         "bystanders",
         "pod_addresses",
         "pod_programs",
-        "interfaces",
+        ROLES,
+        "ports",
     ],
-    borrowed: &["frontends", "counters", "unanswered", "guards", "heartbeat"],
+    borrowed: &[REDIRECTS, "counters", "unanswered", "guards", "heartbeat"],
 };
 
 pub struct Program {
@@ -146,7 +155,8 @@ impl Object {
             };
             Ok((name, map))
         });
-        let maps = maps.collect::<Result<_>>()?;
+        let mut maps: Vec<_> = maps.collect::<Result<_>>()?;
+        maps.extend(elf.pins().filter_map(|name| pinned.remove_entry(name)));
         let log = (is_logging.then(|| Relay::start(typed(take("log")?)?))).transpose()?;
         drop(linked);
         crate::system::release_free_memory();
@@ -214,28 +224,34 @@ fn typed<T: TryFrom<Map, Error = aya::maps::MapError>>(fd: OwnedFd) -> Result<T>
     Ok(Map::from_map_data(MapData::from_fd(fd)?)?.try_into()?)
 }
 
-/// The maps that have a pin. Each must have the shape that the object gives it.
+/// The maps that have a pin, those of earlier releases included. Each must have the right shape.
 fn open_pinned_maps(
     elf: &Elf,
     object: &aya_obj::Object,
     pins: &Pins,
 ) -> Result<BTreeMap<&'static str, Pinned>> {
     let mut pinned = BTreeMap::new();
+    let mut shapes = Vec::new();
     for &name in elf.maps.iter().chain(elf.borrowed) {
-        let path = pins.maps().join(name);
-        let wanted =
+        let map =
             (object.maps.get(name)).with_context(|| format!("the object has no map {name}"))?;
+        let (flags, key, value) = (map.map_flags(), map.key_size(), map.value_size());
+        shapes.push((name, [map.map_type(), flags, key, value]));
+        if let Some(former) = former_name(name) {
+            // A trie's key begins with the length of its prefix.
+            let key = key - size_of::<u32>() as u32;
+            shapes.push((former, [BPF_MAP_TYPE_HASH as u32, flags, key, value]));
+        }
+    }
+    for (name, shape) in shapes {
+        let path = pins.maps().join(name);
         let is_alike = |map: &Pinned| {
             let found = MapData::from_fd(map.as_fd().try_clone_to_owned().ok()?).ok()?;
             let found = found.info().ok()?;
             let kind = found.map_type().ok()? as u32;
             // The kernel adds that flag to a device map.
             let flags = found.map_flags() & !BPF_F_RDONLY_PROG;
-            Some(
-                (kind, flags) == (wanted.map_type(), wanted.map_flags())
-                    && (found.key_size(), found.value_size())
-                        == (wanted.key_size(), wanted.value_size()),
-            )
+            Some([kind, flags, found.key_size(), found.value_size()] == shape)
         };
         match Pinned::open(&path) {
             Ok(None) => {}

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context as _, Result};
 use aya::{
     Pod,
-    maps::{HashMap, LpmTrie, MapData, MapError, PerCpuHashMap, PerCpuValues, lpm_trie::Key},
+    maps::{LpmTrie, MapData, MapError, PerCpuHashMap, PerCpuValues, lpm_trie::Key},
     util::nr_cpus,
 };
 
@@ -87,23 +87,6 @@ fn read<S: Store>(name: &str, store: &S) -> Result<BTreeMap<S::Key, S::Value>> {
 
 fn is_absent(error: &MapError) -> bool {
     matches!(error, MapError::SyscallError(call) if call.io_error.kind() == std::io::ErrorKind::NotFound)
-}
-
-impl<K: Pod + Ord, V: Pod + PartialEq> Store for HashMap<MapData, K, V> {
-    type Key = K;
-    type Value = V;
-
-    fn read(&self) -> Result<BTreeMap<K, V>, MapError> {
-        self.iter().collect()
-    }
-
-    fn put(&mut self, key: K, value: V) -> Result<(), MapError> {
-        self.insert(key, value, 0)
-    }
-
-    fn delete(&mut self, key: K) -> Result<(), MapError> {
-        self.remove(&key)
-    }
 }
 
 /// Only the keys are ours. The programs count in the values.

@@ -8,9 +8,9 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use aya::maps::{Array, DevMapHash, HashMap, MapData, MapError, PerCpuHashMap, xdp::XdpMapError};
+use aya::maps::{Array, DevMapHash, MapData, MapError, PerCpuHashMap, xdp::XdpMapError};
 use consul_redirect_ebpf::{
-    BackendValue, Counters, Endpoint, Flags, FrontendValue, Heartbeat, NetnsId,
+    BackendValue, Counters, Endpoint, Flags, FrontendValue, Heartbeat, NetnsCookie, NetnsId,
 };
 use ipnet::IpNet;
 use rustix::time::ClockId;
@@ -21,7 +21,13 @@ use super::{
     packet::{Change, Loaded, PodHooks, Sweeper},
 };
 use crate::{
-    bpf::{object::Object, repairs::Repairs, synced::SyncedMap, sys},
+    bpf::{
+        object::Object,
+        repairs::Repairs,
+        synced::SyncedMap,
+        sys,
+        table::{REDIRECTS, Table},
+    },
     model::{
         plan::{Entry, Frontend, Paths},
         rules::Protocol,
@@ -89,7 +95,7 @@ pub(super) fn is_beating(heartbeat: Heartbeat) -> bool {
 }
 
 pub(super) struct Frontends {
-    values: SyncedMap<HashMap<MapData, Endpoint, FrontendValue>>,
+    values: Table<Endpoint, FrontendValue>,
     counters: SyncedMap<PerCpuHashMap<MapData, Endpoint, Counters>>,
     /// Only the programs add to it.
     unanswered: Unanswered,
@@ -97,7 +103,7 @@ pub(super) struct Frontends {
     guards: DevMapHash<MapData>,
     heartbeat: Array<MapData, Heartbeat>,
     installation: u32,
-    node_netns: u64,
+    node_netns: NetnsCookie,
     sweeper: Sweeper,
     /// Until then every frontend counts as changed: an earlier loader may have left stale entries.
     has_written: bool,
@@ -106,13 +112,13 @@ pub(super) struct Frontends {
 impl Frontends {
     pub(super) fn new(object: &Object, installation: u32) -> Result<Self> {
         Ok(Self {
-            values: SyncedMap::new("frontends", object.map("frontends")?)?,
+            values: Table::new(object, REDIRECTS)?,
             counters: SyncedMap::new("counters", object.map("counters")?)?,
             unanswered: object.map("unanswered")?,
             guards: object.map("guards")?,
             heartbeat: object.map("heartbeat")?,
             installation,
-            node_netns: sys::netns_cookie()?,
+            node_netns: NetnsCookie::new(sys::netns_cookie()?),
             sweeper: Sweeper::default(),
             has_written: false,
         })

@@ -3,7 +3,7 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Result, bail};
-use aya::maps::{Array, DevMapHash, HashMap, MapData};
+use aya::maps::{Array, DevMapHash, MapData};
 use consul_redirect_ebpf::{Endpoint, Flags, FrontendValue, Heartbeat, Interface};
 
 use super::{
@@ -14,7 +14,11 @@ use super::{
     hooks::{cgroup, pods, tc},
 };
 use crate::{
-    bpf::{object::pinned, pins::Pins},
+    bpf::{
+        object::pinned,
+        pins::Pins,
+        table::{REDIRECTS, ROLES, TableMap},
+    },
     model::{
         checkpoint::{CgroupRef, Checkpoint, InterfaceStatus, Side, Stored},
         plan::{Entry, Frontend},
@@ -27,7 +31,7 @@ use crate::{
 
 pub(crate) struct Inspector {
     pins: Pins,
-    frontends: Option<HashMap<MapData, Endpoint, FrontendValue>>,
+    frontends: Option<TableMap<Endpoint, FrontendValue>>,
     counters: Option<CounterMap>,
     guards: Option<DevMapHash<MapData>>,
     heartbeat: Option<Array<MapData, Heartbeat>>,
@@ -38,7 +42,7 @@ impl Inspector {
         let pins = Pins::new(pin_dir)?;
         let unanswered = pinned(&pins, "unanswered")?;
         Ok(Self {
-            frontends: pinned(&pins, "frontends")?,
+            frontends: TableMap::pinned(&pins, REDIRECTS)?,
             counters: pinned(&pins, "counters")?.map(|counters| CounterMap {
                 counters,
                 unanswered,
@@ -110,7 +114,7 @@ impl Inspector {
 
     fn deviation(&self, entry: &Entry) -> Option<Deviation> {
         let map = self.frontends.as_ref();
-        let found = map.and_then(|map| map.get(&endpoint(entry.frontend), 0).ok());
+        let found = map.and_then(|map| map.get(&endpoint(entry.frontend)));
         deviation(entry, found, self.guards.as_ref(), self.heartbeat.as_ref())
     }
 
@@ -121,11 +125,11 @@ impl Inspector {
         }
         let mut netlink = Netlink::new()?;
         let devices = devices::read(&mut netlink)?;
-        let roles: Option<HashMap<MapData, u32, Interface>> = pinned(&self.pins, "interfaces")?;
+        let roles = TableMap::<u32, Interface>::pinned(&self.pins, ROLES)?;
         let has_role = |index| {
             roles
                 .as_ref()
-                .is_some_and(|roles| roles.get(&index, 0).is_ok())
+                .is_some_and(|roles| roles.get(&index).is_some())
         };
         let is_unhooked = |it: &&InterfaceStatus| {
             let found = devices.iter().find(|(_, device)| device.name == it.name);

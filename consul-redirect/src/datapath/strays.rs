@@ -10,17 +10,24 @@ use std::{
 };
 
 use aya::{
-    maps::{Array, HashMap, Map, MapData, MapError, MapInfo},
+    maps::{Array, Map, MapData, MapError, MapInfo},
     programs::{ProgramInfo, loaded_links, loaded_programs},
 };
 use consul_redirect_ebpf::{Endpoint, Flags, FrontendValue, Heartbeat};
 use tracing::warn;
 
 use super::{frontends, hooks::cgroup, packet, socket};
-use crate::{bpf::sys, node::Cgroup};
+use crate::{
+    bpf::{
+        synced::Store as _,
+        sys,
+        table::{self, REDIRECTS, TableMap},
+    },
+    node::Cgroup,
+};
 
 /// A program with one of our names and none of these maps is someone else's.
-const TELLTALE_MAPS: [&str; 3] = ["frontends", "dials", "origins"];
+const TELLTALE_MAPS: [&str; 4] = [REDIRECTS, "frontends", "dials", "origins"];
 
 /// The programs of one installation, which are those that share maps.
 #[derive(Default)]
@@ -79,20 +86,30 @@ impl Stray {
         self.heartbeat().is_some_and(frontends::is_beating)
     }
 
-    pub(super) fn frontends(&self) -> Vec<Endpoint> {
-        let map = self.frontend_map();
-        map.iter().flat_map(HashMap::keys).flatten().collect()
+    pub(super) fn frontends(&self) -> BTreeSet<Endpoint> {
+        let maps = self.frontend_maps().into_iter();
+        maps.flat_map(|map| map.read().unwrap_or_default().into_keys())
+            .collect()
     }
 
     /// Deletes those of `wanted` that it enforces. Returns whether it has no use left.
     pub(super) fn give_up(&mut self, wanted: &BTreeSet<Endpoint>) -> bool {
-        let Some(mut map) = self.frontend_map() else {
+        let maps = self.frontend_maps();
+        if maps.is_empty() {
             return true;
-        };
-        let taken: Vec<_> = (map.iter().flatten())
-            .filter(|(key, value)| wanted.contains(key) && !value.flags.contains(Flags::OBSERVE))
-            .collect();
-        let taken = (taken.iter().filter(|(key, _)| map.remove(key).is_ok())).count();
+        }
+        let mut taken = BTreeSet::new();
+        for mut map in maps {
+            for &frontend in wanted {
+                let value = map.get(&frontend);
+                if value.is_some_and(|value| !value.flags.contains(Flags::OBSERVE))
+                    && map.delete(frontend).is_ok()
+                {
+                    taken.insert(frontend);
+                }
+            }
+        }
+        let taken = taken.len();
         if taken > 0 {
             warn!(
                 "took {taken} frontends from the programs of an earlier loader, whose pins are not under --pin-dir"
@@ -114,8 +131,10 @@ impl Stray {
         }
     }
 
-    fn frontend_map(&self) -> Option<HashMap<MapData, Endpoint, FrontendValue>> {
-        self.map("frontends")
+    /// Halfway through an upgrade, it has programs that read each.
+    fn frontend_maps(&self) -> Vec<TableMap<Endpoint, FrontendValue>> {
+        let names = table::former_name(REDIRECTS).into_iter().chain([REDIRECTS]);
+        names.filter_map(|name| self.map(name)).collect()
     }
 
     fn heartbeat(&self) -> Option<Heartbeat> {

@@ -64,7 +64,7 @@ fn remove_pinned(pins: &Pins, root: Option<&Cgroup>, netns_dir: &Path) -> Result
     pins::remove_file(&pins.maps().join("report"))?;
     cgroup::remove_all(pins, root)?;
     let left = packet::remove(pins, netns_dir)?;
-    for name in SOCKET.maps {
+    for name in SOCKET.pins() {
         pins::remove_file(&pins.maps().join(name))?;
     }
     // A directory stays if it holds something that is not ours, or is the mount itself.

@@ -127,7 +127,7 @@ fn a_pinned_map_of_another_shape_is_refused_and_the_rest_left_working() {
     let node = lab.node().redirecting();
     let agent = node.agent().start();
     node.loader().terminate();
-    let pin = node.pin("maps/frontends");
+    let pin = node.pin("maps/redirects");
     fs::remove_file(&pin).unwrap();
     node.bpftool(&format!(
         "map create {} type hash key 20 value 8 entries 8 name other flags 1",
@@ -138,7 +138,7 @@ fn a_pinned_map_of_another_shape_is_refused_and_the_rest_left_working() {
     let message = node.launch().fail();
 
     assert!(
-        message.contains("maps/frontends is not the map"),
+        message.contains("maps/redirects is not the map"),
         "{message}"
     );
     assert_eq!(node.cgroup_programs(), before);

@@ -17,7 +17,7 @@ fn it_leaves_nothing_and_is_safe_to_repeat() {
     let programs = [node.cgroup_programs(), node.pod_programs()].concat();
     let map = node.bpftool(&format!(
         "map show pinned {}",
-        node.pin("maps/frontends").display()
+        node.pin("maps/redirects").display()
     ));
 
     for _ in 0..2 {
@@ -75,7 +75,7 @@ fn it_deletes_nothing_outside_bpffs() {
     let lab = Lab::start();
     let node = lab.node();
     let directory = scratch::directory("plain");
-    let file = directory.join("v1/maps/frontends");
+    let file = directory.join("v1/maps/redirects");
     fs::create_dir_all(file.parent().unwrap()).unwrap();
     fs::write(&file, "precious").unwrap();
 

@@ -28,7 +28,7 @@ impl Footprint {
                 .filter(|target| target.to_string_lossy().contains("bpf"))
                 .count(),
             pins: node.pins().len(),
-            interfaces: entries(node, "interfaces"),
+            interfaces: entries(node, "roles"),
             listed: node.status()["interfaces"].clone(),
             connections: entries(node, "connections"),
         }
@@ -52,10 +52,7 @@ fn two_hundred_and_fifty_pods_come_and_go_under_traffic_and_leave_nothing() {
             call.wait_for_udp(agent.id());
             connections.push(call.connect());
         }
-        assert_eq!(
-            entries(&site.node, "interfaces"),
-            before.interfaces + pods.len()
-        );
+        assert_eq!(entries(&site.node, "roles"), before.interfaces + pods.len());
 
         // Their connections end with no FIN. Most go at once, as one `ip` call deletes a group.
         let (singly, together) = pods.split_at(10);

@@ -88,7 +88,7 @@ fn it_fails_when_the_agents_interface_has_lost_its_hook() {
 
 #[test]
 fn it_fails_when_the_map_of_interfaces_is_empty() {
-    assert_it_fails_after(|site, _| empty(&site.node, "interfaces"));
+    assert_it_fails_after(|site, _| empty(&site.node, "roles"));
 }
 
 #[test]

@@ -30,8 +30,8 @@ fn disable_the_nodes_end(site: &Site, pods: &[&Pod]) {
             .ifindex(pod.interface())
             .to_ne_bytes()
             .map(|byte| byte.to_string());
-        let map = map(&site.node, "interfaces");
-        (site.node).bpftool(&format!("map delete {map} key {}", key.join(" ")));
+        let map = map(&site.node, "roles");
+        (site.node).bpftool(&format!("map delete {map} key 32 0 0 0 {}", key.join(" ")));
     }
 }
 

@@ -158,7 +158,7 @@ fn redirects_outlive_the_loader_and_the_api_server_and_changes_wait_for_them() {
 fn detached_programs_and_emptied_maps_are_repaired_and_counted() {
     on_every_site(|site| {
         let agent = site.serve();
-        let sizes = || ["interfaces", "allowed"].map(|name| entries(&site.node, name));
+        let sizes = || ["roles", "allowed"].map(|name| entries(&site.node, name));
         let (attached, pins, before) = (attachments(&site.node), site.node.pins(), sizes());
 
         let ifindex = site.node.ifindex(site.pod.interface());
@@ -176,7 +176,7 @@ fn detached_programs_and_emptied_maps_are_repaired_and_counted() {
                 ));
             }
         }
-        empty(&site.node, "interfaces");
+        empty(&site.node, "roles");
         empty(&site.node, "allowed");
 
         let repairs = |kind| {
@@ -202,7 +202,7 @@ fn removed_map_pins_come_back_with_their_flows() {
         let agent = site.serve();
         let (traffic, pins) = (Traffic::start(site, &agent), site.node.pins());
 
-        for name in ["flows", "connections", "interfaces", "ports"] {
+        for name in ["flows", "connections", "roles", "ports"] {
             fs::remove_file(site.node.pin(&format!("maps/{name}"))).unwrap();
         }
 

@@ -30,4 +30,5 @@ mod replacement;
 mod reporting;
 mod scale;
 mod service;
+mod switching;
 mod wire;

@@ -36,8 +36,8 @@ fn a_call_whose_rewrite_fails_is_dropped_and_counts_once_as_failed() {
         site.loader().kill();
         let ifindex = site.node.ifindex(site.pod.interface());
         site.node.bpftool(&format!(
-            "map update {} key {} value 0 0 0 0 {ROLE_POD} {LINK_HEADER} 0 0",
-            map(&site.node, "interfaces"),
+            "map update {} key 32 0 0 0 {} value 0 0 0 0 {ROLE_POD} {LINK_HEADER} 0 0",
+            map(&site.node, "roles"),
             words(&ifindex.to_ne_bytes()),
         ));
         let ingress = programs(&site.node, site.pod.interface(), Hook::Ingress);

@@ -42,10 +42,7 @@ fn a_loader_starts_and_stays_ready_while_interfaces_come_and_go() {
 
     site.assert_served_by(&agent);
     // The agent, the site's pod, the uplink and `lo`.
-    eventually(
-        || entries(&site.node, "interfaces"),
-        crowd.members().len() + 4,
-    );
+    eventually(|| entries(&site.node, "roles"), crowd.members().len() + 4);
 }
 
 /// The round of whole checks would come to the last of 300 interfaces only after the lab's patience.

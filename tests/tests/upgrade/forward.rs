@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
+use lab::bpf::{Kind, Program};
 use lab::packet::kernel::assert_attached_once;
-use lab::packet::site::{Attach, STATS, Site};
+use lab::packet::site::{Attach, STATS, Site, on_every_site};
 use lab::tools::{self, Release};
 use lab::{Fault, FaultProxy, Shape, Status, Value, eventually, finish};
 
@@ -57,6 +58,49 @@ fn an_upgrade_fails_no_call_and_uninstall_then_leaves_nothing() {
         installation.assert_nothing_is_left();
         wait_for_no_redirect(site);
     });
+}
+
+#[test]
+fn an_upgrade_fails_no_call_of_a_pod_that_is_hooked_from_inside() {
+    let release = Release::latest();
+    on_every_site(|site| {
+        let installation = Installation::new(site, &release);
+        let agent = installation.agent();
+        site.imitate_cilium(&site.pod);
+        let released = installation.released().start();
+        let mut callers = Callers::start(site, &agent);
+
+        released.terminate();
+        installation.current().start();
+
+        callers.assert_undisturbed();
+        assert_eq!(
+            site.interface(site.pod.interface(), "placement").unwrap(),
+            "pod"
+        );
+    });
+}
+
+/// The release's `connect4` stands for any that has yet to be swapped. On the pod's own cgroup no
+/// loader looks for it, and it runs first.
+#[test]
+fn a_program_that_is_not_swapped_yet_follows_the_next_agent() {
+    for release in Release::all() {
+        let site = &Site::new(Shape::Routed, Attach::Tcx);
+        let (installation, node) = (Installation::new(site, &release), &site.node);
+        let old = installation.agent();
+        installation.released().start().terminate();
+        let programs = [node.pod_programs(), node.cgroup_programs()].concat();
+        let connect = programs.iter().find(|program| program.name == "connect4");
+        let connect = Program::with_id(connect.unwrap().id as u32);
+        let _link = connect.attach_to(site.pod.cgroup(), Kind::CONNECT4);
+        installation.current().start();
+
+        // It lives on, so a program with a stale map would go on leading to it.
+        old.delete_object();
+
+        wait_for_agent(site, &installation.agent());
+    }
 }
 
 #[test]

@@ -17,7 +17,7 @@ use aya_ebpf::btf_maps::lpm_trie::Key;
 use consul_redirect_ebpf::{
     AllowedKey, FrontendValue, MasqueradedPeer, Outcome, PodAddressKey, Role, Tuple, frontends,
     sys::{
-        map::{InPlace as _, Replaced as _},
+        map::InPlace as _,
         skb::{Mark, Skb},
         stack::copy,
         time::{SECOND, now},
@@ -27,7 +27,7 @@ use consul_redirect_ebpf::{
 use crate::{
     conntrack,
     hook::Hook,
-    maps::{self, ALLOWED, INTERFACES, MASQUERADED_PEERS},
+    maps::{self, ALLOWED, MASQUERADED_PEERS},
     parse::Packet,
 };
 
@@ -146,7 +146,7 @@ fn is_allowed(packet: &Packet) -> bool {
 fn passes_reverse_path(skb: Skb, packet: &Packet) -> bool {
     let source = &packet.source.address;
     let leads_outside =
-        |ifindex| (INTERFACES.value(&ifindex)).is_none_or(|it| it.role == Role::OUTSIDE);
+        |ifindex| maps::interface(ifindex).is_none_or(|interface| interface.role == Role::OUTSIDE);
     skb.route_to(source).is_some_and(leads_outside)
         && !maps::is_pod_address(PodAddressKey::ANY_POD, source)
 }

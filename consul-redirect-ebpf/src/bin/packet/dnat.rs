@@ -34,7 +34,7 @@ pub(crate) fn to_frontend(
     rewrite: &mut Rewrite,
 ) -> Option<Translated> {
     if packet.is_opening() {
-        call(hook, packet, served(hook, packet)?, rewrite).map(Translated::Call)
+        call(hook, packet, served(packet)?, rewrite).map(Translated::Call)
     } else {
         segment(hook, packet, rewrite).map(|()| Translated::Tracked)
     }
@@ -84,7 +84,7 @@ pub(crate) fn from_node(hook: &Hook, packet: &Packet, rewrite: &mut Rewrite) -> 
     if packet.is_tcp() || hook.is_inside() || hook.skb.sender() != Sender::Socket {
         return None;
     }
-    let Some(value) = served(hook, packet).filter(|_| packet.network != 0) else {
+    let Some(value) = served(packet).filter(|_| packet.network != 0) else {
         conntrack::yield_to_untranslated(&packet.source, &packet.destination, Role::NODE);
         return None;
     };
@@ -94,13 +94,10 @@ pub(crate) fn from_node(hook: &Hook, packet: &Packet, rewrite: &mut Rewrite) -> 
     Some(())
 }
 
-/// Release 0.1.0 knows nothing of the hooks in pods, so after a rollback they leave calls to its own.
+/// The frontend that a packet is for, if this path serves it.
 #[inline(always)]
-fn served(hook: &Hook, packet: &Packet) -> Option<&'static FrontendValue> {
-    frontends::find(&packet.destination).filter(|value| {
-        value.flags.contains(Flags::PACKETS)
-            && (!hook.is_inside() || value.flags.contains(Flags::CHILD_HOOKS))
-    })
+fn served(packet: &Packet) -> Option<&'static FrontendValue> {
+    frontends::find(&packet.destination).filter(|value| value.flags.contains(Flags::PACKETS))
 }
 
 /// A SYN or a datagram for a frontend. Both go to the backend of this moment.

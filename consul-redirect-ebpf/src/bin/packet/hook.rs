@@ -1,12 +1,9 @@
 //! Where a packet is: on one of the node's interfaces, or on a pod's own end of its veth.
 
-use consul_redirect_ebpf::{
-    Interface, Medium, Role,
-    sys::{map::Replaced as _, skb::Skb},
-};
+use consul_redirect_ebpf::{Interface, Medium, Role, sys::skb::Skb};
 use network_types::eth::EthHdr;
 
-use crate::{conntrack::Entry, maps::INTERFACES};
+use crate::{conntrack::Entry, maps};
 
 /// Which end of a veth a program is on. All other interfaces have only the first.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,7 +31,7 @@ impl Hook {
             zero: 0,
         };
         let (ifindex, interface) = match placement {
-            Placement::Host => (skb.ifindex(), *INTERFACES.value(&skb.ifindex())?),
+            Placement::Host => (skb.ifindex(), *maps::interface(skb.ifindex())?),
             Placement::Pod => (skb.argument(), INSIDE),
         };
         Some(Self {

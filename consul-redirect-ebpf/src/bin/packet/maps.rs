@@ -8,12 +8,19 @@ use aya_ebpf::{
 };
 use consul_redirect_ebpf::{
     Address, AllowedKey, ConntrackEntry, FragmentKey, Interface, MAX_ALLOWED, MasqueradedPeer,
-    PodAddressKey, PortSet, Rewrite, Tuple, sys::map::ON_DEMAND,
+    PodAddressKey, PortSet, Rewrite, Tuple,
+    sys::map::{ON_DEMAND, Replaced as _},
 };
 
 /// The hooked interfaces, by ifindex. The loader writes it.
-#[btf_map(name = "interfaces")]
-pub(crate) static INTERFACES: HashMap<u32, Interface, 4096, ON_DEMAND> = HashMap::new();
+#[btf_map(name = "roles")]
+static ROLES: LpmTrie<u32, Interface, 4097> = LpmTrie::new();
+
+/// What the loader says of an interface. `None` if it has given it no role.
+#[inline(never)]
+pub(crate) fn interface(ifindex: u32) -> Option<&'static Interface> {
+    ROLES.value(&ifindex)
+}
 
 /// The ports that are, or were, a frontend's or a backend's. The loader writes it.
 #[btf_map(name = "ports")]

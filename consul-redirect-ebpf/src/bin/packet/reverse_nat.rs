@@ -2,15 +2,12 @@
 //!
 //! As in `dnat`, each function fills in a [`Rewrite`], or returns `None` to leave the packet alone.
 
-use consul_redirect_ebpf::{
-    ConntrackEntry, Exit, Medium, Rewrite, Role,
-    sys::{map::Replaced as _, stack::copy},
-};
+use consul_redirect_ebpf::{ConntrackEntry, Exit, Medium, Rewrite, Role, sys::stack::copy};
 
 use crate::{
     conntrack::{self, Entry},
     hook::Hook,
-    maps::INTERFACES,
+    maps,
     parse::Packet,
 };
 
@@ -79,7 +76,7 @@ fn restore(entry: Entry, rewrite: &mut Rewrite) {
 /// which is then a device beneath this one.
 #[inline(never)]
 fn return_by_arrival(hook: &Hook, arrival: u32, rewrite: &mut Rewrite) {
-    let Some(interface) = INTERFACES.value(&arrival) else {
+    let Some(interface) = maps::interface(arrival) else {
         return;
     };
     let uplink = match interface.bridge {

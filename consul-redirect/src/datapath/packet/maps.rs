@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context as _, Result};
-use aya::maps::{Array, HashMap, LpmTrie, MapData};
+use aya::maps::{Array, LpmTrie, MapData};
 use consul_redirect_ebpf::{AllowedKey, Interface, PodAddressKey, PortSet};
 use ipnet::IpNet;
 
@@ -13,6 +13,7 @@ use crate::{
         object::Object,
         repairs::{Repair, Repairs},
         synced::SyncedMap,
+        table::{ROLES, Table},
     },
     datapath::Redirect,
     model::relation::Relation,
@@ -20,7 +21,7 @@ use crate::{
 };
 
 pub(super) struct Maps {
-    interfaces: SyncedMap<HashMap<MapData, u32, Interface>>,
+    interfaces: Table<u32, Interface>,
     allowed: SyncedMap<LpmTrie<MapData, AllowedKey, u8>>,
     pod_addresses: SyncedMap<LpmTrie<MapData, PodAddressKey, u8>>,
     /// Which veth wants which keys of `pod_addresses`.
@@ -34,7 +35,7 @@ pub(super) struct Maps {
 impl Maps {
     pub(super) fn new(object: &Object) -> Result<Self> {
         Ok(Self {
-            interfaces: SyncedMap::new("interfaces", object.map("interfaces")?)?,
+            interfaces: Table::new(object, ROLES)?,
             allowed: SyncedMap::new("allowed", object.map("allowed")?)?,
             pod_addresses: SyncedMap::new("pod_addresses", object.map("pod_addresses")?)?,
             prefixes: Relation::default(),

@@ -134,7 +134,7 @@ impl PacketPath {
         }
         let is_pinned = || {
             PACKET
-                .maps
+                .pins()
                 .last()
                 .is_some_and(|name| pins.maps().join(name).exists())
         };
@@ -168,6 +168,8 @@ pub(super) fn try_programs(pins: &Pins, options: &InterfaceOptions) -> Result<()
 pub(super) fn remove(pins: &Pins, netns_dir: &Path) -> Result<usize> {
     let left = pods::remove_all(pins, netns_dir)?;
     tc::remove_all(pins)?;
-    (PACKET.maps.iter()).try_for_each(|name| pins::remove_file(&pins.maps().join(name)))?;
+    PACKET
+        .pins()
+        .try_for_each(|name| pins::remove_file(&pins.maps().join(name)))?;
     Ok(left)
 }
