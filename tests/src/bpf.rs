@@ -65,15 +65,7 @@ impl Program {
     }
 
     pub fn load(kind: Kind, name: &str, code: &Code) -> Self {
-        let instructions = code.instructions();
-        // The kernel keeps 15 bytes of a name.
-        let mut padded = [0; 16];
-        padded
-            .iter_mut()
-            .zip(name.bytes().take(15))
-            .for_each(|(slot, byte)| *slot = byte);
-        let name = u128::from_le_bytes(padded);
-
+        let (instructions, name) = (code.instructions(), padded(name));
         let mut attributes = [0; 9];
         attributes[0] = pair(kind.0, instructions.len() as u32);
         attributes[1] = address(instructions.as_ptr());
@@ -149,11 +141,20 @@ pub struct Map {
 impl Map {
     /// A hash map.
     pub fn new(key_size: usize, value_size: usize, capacity: u32) -> Self {
+        Self::named("", key_size, value_size, capacity)
+    }
+
+    /// A hash map with a name.
+    pub fn named(name: &str, key_size: usize, value_size: usize, capacity: u32) -> Self {
         const HASH: u32 = 1;
+        let name = padded(name);
         let mut attributes = [
             pair(HASH, key_size as u32),
             pair(value_size as u32, capacity),
             NO_PREALLOC.into(),
+            pair(0, name as u32),
+            (name >> 32) as u64,
+            (name >> 96) as u64,
         ];
         Self {
             descriptor: create(MAP_CREATE, &mut attributes),
@@ -263,6 +264,15 @@ fn query(target: u32, attach_type: u32) -> Vec<u32> {
     bpf(PROG_QUERY, &mut attributes).expect("query a hook");
     ids.truncate(attributes[3] as usize);
     ids
+}
+
+/// The 15 bytes that the kernel keeps of a name, and zeros.
+fn padded(name: &str) -> u128 {
+    let mut padded = [0; 16];
+    for (slot, byte) in padded.iter_mut().zip(name.bytes().take(15)) {
+        *slot = byte;
+    }
+    u128::from_le_bytes(padded)
 }
 
 /// Two 32-bit fields of `union bpf_attr`, which is written here as little-endian 64-bit words.

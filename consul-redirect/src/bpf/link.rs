@@ -1,17 +1,18 @@
 //! A pinned link, kept attached to one place with the current program.
 
 use std::{
-    os::fd::{AsFd as _, OwnedFd},
+    os::fd::{AsFd as _, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context as _, Result};
+use tracing::info;
 
 use super::{
     object::Program,
     pins::{self, Pinned},
     repairs::{Repair, Repairs},
-    sys::{self, Anchor, AttachType},
+    sys::{self, Anchor, AttachType, LinkInfo},
 };
 
 pub(crate) struct Link {
@@ -76,7 +77,7 @@ impl Link {
         let mut link = Pinned::new(created, self.path.clone());
         link.ensure()?;
         if let Some(old) = self.held.replace(link) {
-            let _ = sys::detach_link(old.as_fd());
+            detach(old.as_fd());
             repairs.note(Repair::Link, format_args!("{name} was detached"));
         }
         Ok(())
@@ -90,11 +91,30 @@ pub(crate) fn anchor(path: &Path) -> Option<Anchor> {
         .anchor
 }
 
+/// Detaches a link and logs that, unless it is attached to nothing.
+pub(crate) fn detach(link: BorrowedFd<'_>) {
+    let before = sys::link_info(link);
+    if sys::detach_link(link).is_ok()
+        && let Ok(LinkInfo {
+            program_id,
+            anchor: Some(anchor),
+            ..
+        }) = before
+    {
+        match anchor {
+            Anchor::Cgroup { id } => info!("detached program {program_id} from cgroup {id}"),
+            Anchor::Interface { index } => {
+                info!("detached program {program_id} from interface {index}")
+            }
+        }
+    }
+}
+
 /// Detaches and unpins the link at `path`, if there is one.
 pub(crate) fn remove(path: &Path) -> Result<()> {
     if let Some(link) = Pinned::open(path)? {
         // Unpinning alone would detach it only later, and not at all while someone holds it.
-        let _ = sys::detach_link(link.as_fd());
+        detach(link.as_fd());
     }
     pins::remove_file(path)
 }

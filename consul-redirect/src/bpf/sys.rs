@@ -19,7 +19,7 @@ use aya::{
 };
 pub(crate) use aya_obj::generated::bpf_attach_type as AttachType;
 use aya_obj::generated::{
-    BPF_F_ALLOW_MULTI, BPF_F_BEFORE, BPF_F_REPLACE, bpf_attr, bpf_cmd, bpf_link_info,
+    BPF_F_ALLOW_MULTI, BPF_F_BEFORE, BPF_F_REPLACE, bpf_attr, bpf_btf_info, bpf_cmd, bpf_link_info,
     bpf_link_type, bpf_prog_info,
 };
 
@@ -145,7 +145,7 @@ pub(crate) fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::
 }
 
 /// Detaches now, whoever else holds the link.
-pub(crate) fn detach_link(link: BorrowedFd<'_>) -> io::Result<()> {
+pub(super) fn detach_link(link: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: there are no pointers.
     unsafe {
         bpf(bpf_cmd::BPF_LINK_DETACH, |attr| {
@@ -299,7 +299,7 @@ pub(crate) fn for_each_entry<K: Pod + Default, V: Pod + Default>(
     }
 }
 
-pub(super) fn program_info(program: BorrowedFd<'_>) -> io::Result<bpf_prog_info> {
+pub(crate) fn program_info(program: BorrowedFd<'_>) -> io::Result<bpf_prog_info> {
     // SAFETY: this is the struct for a program.
     unsafe { object_info(program) }
 }
@@ -319,21 +319,49 @@ pub(crate) fn program_name(id: u32) -> io::Result<String> {
         .collect())
 }
 
+/// The BTF that a program was loaded with: its types, functions and source lines. Needs
+/// `CAP_SYS_ADMIN`.
+pub(crate) fn program_btf(program: BorrowedFd<'_>) -> io::Result<Vec<u8>> {
+    let id = program_info(program)?.btf_id;
+    // SAFETY: the first result is a new descriptor, and this is the struct for BTF. The kernel writes no
+    // more than `btf_size` bytes, which is the buffer's length.
+    unsafe {
+        let btf = bpf(bpf_cmd::BPF_BTF_GET_FD_BY_ID, |attr| {
+            attr.__bindgen_anon_6.__bindgen_anon_1.btf_id = id
+        })
+        .map(|fd| OwnedFd::from_raw_fd(fd))?;
+        let size = object_info::<bpf_btf_info>(btf.as_fd())?.btf_size;
+        let (mut bytes, mut info) = (vec![0; size as usize], mem::zeroed::<bpf_btf_info>());
+        (info.btf, info.btf_size) = (bytes.as_mut_ptr() as u64, size);
+        read_info(btf.as_fd(), &mut info)?;
+        Ok(bytes)
+    }
+}
+
 /// # Safety
 ///
 /// `T` must be the kernel's struct for that kind of object.
 unsafe fn object_info<T>(object: BorrowedFd<'_>) -> io::Result<T> {
-    // SAFETY: such a struct is made of integers, and the kernel writes no more than its size.
+    // SAFETY: such a struct is made of integers, and a zeroed one points to nothing.
     unsafe {
         let mut info: T = mem::zeroed();
-        let address = &raw mut info as u64;
+        read_info(object, &mut info).map(|()| info)
+    }
+}
+
+/// # Safety
+///
+/// As for [`object_info`], and each pointer in `info` must be valid for the size beside it.
+unsafe fn read_info<T>(object: BorrowedFd<'_>, info: &mut T) -> io::Result<()> {
+    // SAFETY: the kernel writes no more than the struct's size, and the caller vouches for the rest.
+    unsafe {
         bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, |attr| {
             attr.info.bpf_fd = raw(object);
-            attr.info.info = address;
+            attr.info.info = &raw mut *info as u64;
             attr.info.info_len = size_of::<T>() as u32;
-        })?;
-        Ok(info)
+        })
     }
+    .map(drop)
 }
 
 /// Runs a classifier once on `frame`, as if on the interface `ifindex`. Returns its result.

@@ -137,6 +137,7 @@ impl Cli {
                 cgroup,
                 netns_dir,
             } => {
+                daemon::log::install(tracing::Level::INFO.into(), daemon::log::Format::Text);
                 let remains =
                     datapath::uninstall(&pin_dir.path, cgroup.as_deref(), &netns_dir.path)?;
                 let pin_dir = pin_dir.path.display();

@@ -19,6 +19,7 @@ use tracing::warn;
 use super::{frontends, hooks::cgroup, packet, socket};
 use crate::{
     bpf::{
+        link,
         synced::Store as _,
         sys,
         table::{self, REDIRECTS, TableMap},
@@ -26,8 +27,8 @@ use crate::{
     node::Cgroup,
 };
 
-/// A program with one of our names and none of these maps is someone else's.
-const TELLTALE_MAPS: [&str; 4] = [REDIRECTS, "frontends", "dials", "origins"];
+/// The name of the programs' crate. Every release's BTF has it, in the names of types and functions.
+const SIGNATURE: &[u8] = b"consul_redirect_ebpf";
 
 /// The programs of one installation, which are those that share maps.
 #[derive(Default)]
@@ -46,11 +47,7 @@ pub(super) fn among(ids: &BTreeSet<u32>) -> Option<Vec<Stray>> {
     }
     let mut loaded = loaded_programs().flatten().peekable();
     loaded.peek()?;
-    let has_our_name = |program: &ProgramInfo| {
-        let mut names = socket::PROGRAMS.into_iter().chain(packet::PROGRAMS);
-        names.any(|name| program.name_as_str() == Some(name))
-    };
-    for program in loaded.filter(|program| ids.contains(&program.id()) && has_our_name(program)) {
+    for program in loaded.filter(|program| ids.contains(&program.id()) && is_ours(program)) {
         let map_ids = program.map_ids().ok().flatten().unwrap_or_default();
         let name = |id| Some((id, MapInfo::from_id(id).ok()?.name_as_str()?.to_owned()));
         let mut stray = Stray {
@@ -64,8 +61,16 @@ pub(super) fn among(ids: &BTreeSet<u32>) -> Option<Vec<Stray>> {
         }
         strays.push(stray);
     }
-    strays.retain(|stray| (stray.maps.values()).any(|name| TELLTALE_MAPS.contains(&name.as_str())));
     Some(strays)
+}
+
+/// Whether a program was built from this project's source. Anyone may use a name like `connect4`, so
+/// the name only spares the others a closer look.
+fn is_ours(program: &ProgramInfo) -> bool {
+    let mut names = socket::PROGRAMS.into_iter().chain(packet::PROGRAMS);
+    let btf = || sys::program_btf(program.fd().ok()?.as_fd()).ok();
+    names.any(|name| program.name_as_str() == Some(name))
+        && btf().is_some_and(|btf| btf.windows(SIGNATURE.len()).any(|text| text == SIGNATURE))
 }
 
 impl Stray {
@@ -120,9 +125,12 @@ impl Stray {
 
     /// Detaches its links, and its programs from `root`. clsact filters are left.
     pub(super) fn detach(&self, root: Option<&Cgroup>) {
-        let links = loaded_links().flatten();
-        for link in links.filter(|link| self.has_program(link.program_id())) {
-            let _ = sys::link_by_id(link.id()).and_then(|link| sys::detach_link(link.as_fd()));
+        for link in loaded_links().flatten() {
+            if self.has_program(link.program_id())
+                && let Ok(link) = sys::link_by_id(link.id())
+            {
+                link::detach(link.as_fd());
+            }
         }
         if let Some(root) = root {
             for program in self.programs.iter().flat_map(ProgramInfo::fd) {

@@ -7,7 +7,7 @@ use lab::bpf::{Kind, Program};
 use lab::packet::kernel::assert_attached_once;
 use lab::packet::site::{Attach, STATS, Site, on_every_site};
 use lab::tools::{self, Release};
-use lab::{Fault, FaultProxy, Shape, Status, Value, eventually, finish};
+use lab::{Fault, FaultProxy, Shape, Status, Value, eventually, finish, scratch};
 
 use crate::callers::{Callers, assert_counted, call_round, wait_for_agent, wait_for_no_redirect};
 use crate::installation::{Installation, from_every_release};
@@ -149,6 +149,28 @@ fn uninstall_removes_a_release_that_was_never_upgraded() {
         installation.assert_nothing_is_left();
         wait_for_no_redirect(site);
     });
+}
+
+#[test]
+fn a_loader_takes_over_from_a_release_under_another_pin_dir() {
+    for release in Release::all() {
+        let site = &Site::new(Shape::Routed, Attach::Tcx);
+        let installation = Installation::new(site, &release);
+        let (old, elsewhere) = (installation.agent(), scratch::unique("elsewhere"));
+        let released = installation
+            .released()
+            .pin_dir(scratch::bpffs().join(elsewhere));
+        released.start().terminate();
+
+        let current = installation.current().start();
+
+        old.delete_object();
+        wait_for_agent(site, &installation.agent());
+        site.node.assert_hooked_once();
+        current.terminate();
+        installation.remove_with("consul-redirect uninstall");
+        installation.assert_nothing_is_left();
+    }
 }
 
 /// Asserts that each frontend says all that it said before, apart from its counters.

@@ -14,6 +14,7 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
+use tracing::info;
 
 use super::Attach;
 use crate::{
@@ -241,7 +242,20 @@ pub(crate) fn has_socket_balancer(root: &Cgroup) -> Result<bool> {
 /// Detaches a program from whichever hook of the root it is plainly attached to, if any.
 pub(crate) fn detach_from_root(root: &Cgroup, program: BorrowedFd<'_>) {
     for (_, attach_type) in HOOKS {
-        let _ = sys::detach_from_cgroup((root.as_fd(), attach_type), program);
+        detach(root, attach_type, program);
+    }
+}
+
+/// Detaches a program from one hook of a root and logs that, if it is plainly attached there.
+fn detach(root: &Cgroup, attach_type: AttachType, program: BorrowedFd<'_>) {
+    if sys::detach_from_cgroup((root.as_fd(), attach_type), program).is_ok()
+        && let Ok(program) = sys::program_info(program)
+    {
+        info!(
+            "detached program {} from {}",
+            program.id,
+            root.path.display()
+        );
     }
 }
 
@@ -336,7 +350,7 @@ fn remove_root_programs<'a>(
     programs.into_values().try_for_each(|program| {
         for root in roots.clone() {
             // It may have been replaced, or detached by Cilium.
-            let _ = sys::detach_from_cgroup((root.as_fd(), attach_type), program.as_fd());
+            detach(root, attach_type, program.as_fd());
         }
         pins::remove_file(program.path())
     })

@@ -16,6 +16,7 @@ use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     tc::{TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption},
 };
+use tracing::info;
 
 use super::{cni, tc::Direction};
 use crate::{
@@ -253,15 +254,22 @@ pub(crate) fn remove_filter(
     ifindex: u32,
     direction: Direction,
 ) -> io::Result<()> {
-    for own in filters(netlink, ifindex, direction)?
-        .into_iter()
-        .filter(|filter| filter.handle == handle)
-    {
-        netlink.request(
-            Message::DelTrafficFilter(own_filter(ifindex, direction, handle, own.priority)),
-            0,
-        )?;
-    }
+    let found = filters(netlink, ifindex, direction)?;
+    let mut own = found.iter().filter(|filter| filter.handle == handle);
+    own.try_for_each(|filter| detach(netlink, ifindex, direction, filter))
+}
+
+/// Deletes this one filter, and logs that.
+fn detach(
+    netlink: &mut Netlink,
+    ifindex: u32,
+    direction: Direction,
+    filter: &Filter,
+) -> io::Result<()> {
+    let message = own_filter(ifindex, direction, filter.handle, filter.priority);
+    netlink.request(Message::DelTrafficFilter(message), 0)?;
+    let id = filter.program_id.unwrap_or_default();
+    info!("detached program {id} from interface {ifindex}");
     Ok(())
 }
 
@@ -300,7 +308,7 @@ pub(crate) fn remove_filters(is_doomed: impl Fn(&Filter) -> bool) -> Result<()> 
     let mut netlink = Netlink::new()?;
     for (ifindex, direction, filter) in all_filters(&mut netlink)? {
         if is_doomed(&filter) {
-            remove_filter(&mut netlink, filter.handle, ifindex, direction)
+            detach(&mut netlink, ifindex, direction, &filter)
                 .context("cannot remove a tc filter")?;
         }
     }

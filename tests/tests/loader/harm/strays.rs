@@ -1,7 +1,11 @@
 //! Programs of an earlier loader whose pins are out of sight.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use lab::bpf::code::{Argument, Code, Helper, Register, Size};
+use lab::bpf::{Hook, Kind, Map, Program};
+use lab::packet::kernel::programs;
 use lab::{Launch, Reached, Refused, assert_says, eventually, finish, scratch, tools};
 
 use super::surroundings::mount_bpffs;
@@ -28,7 +32,7 @@ fn assert_nothing_is_left(site: &Site, report: &str) {
     site.assert_calls(Refused);
     assert_eq!(site.pod.dial_udp(site.ip(), PORT), Refused);
     let ifindex = site.ifindex(site.pod.interface());
-    assert_eq!(site.tcx_programs(ifindex, lab::bpf::Hook::Ingress), [0; 0]);
+    assert_eq!(site.tcx_programs(ifindex, Hook::Ingress), [0; 0]);
 }
 
 #[test]
@@ -55,6 +59,7 @@ fn a_loader_takes_over_from_programs_under_another_pin_dir_or_a_covered_bpffs() 
             site.wait_for_calls(Reached(new.id()));
             assert_eq!(site.pod.dial_udp(site.ipv6(), PORT), Reached(new.id()));
             loader.wait_for_log(&["earlier loader"]);
+            loader.wait_for_log(&["detached program"]);
             site.assert_hooked_once();
 
             loader.kill();
@@ -129,5 +134,72 @@ fn uninstall_finds_its_own_programs_under_a_covered_bpffs_and_names_anothers() {
         let report = uninstall(site, &pin_dir);
         eventually(|| site.pod_programs(), Vec::new());
         assert_nothing_is_left(site, &report);
+    });
+}
+
+/// Somebody else's program, with the name of one of ours and a map of the same name and shape.
+fn namesake(kind: Kind, name: &str, verdict: i32) -> Program {
+    let (map, mut code) = (Map::named("frontends", 20, 56, 8192), Code::default());
+    code.set(Register::R0, 0);
+    for offset in [-24, -16, -8] {
+        code.store(Size::Double, Register::Frame, offset, Register::R0);
+    }
+    let key = Argument::Offset(Register::Frame, -24);
+    code.call(Helper::MapLookup, &[Argument::Map(&map), key]);
+    code.exit(verdict);
+    Program::load(kind, name, &code)
+}
+
+#[test]
+fn programs_of_others_with_our_names_survive_run_and_uninstall() {
+    const PROCEED: i32 = 1;
+    const TC_ACT_UNSPEC: i32 = -1;
+
+    on_both_shapes(|site| {
+        let (agent, interface) = (site.agent().create(), site.pod.interface());
+        let connect = || namesake(Kind::CONNECT4, "connect4", PROCEED);
+        let classifier = || namesake(Kind::CLASSIFIER, "redirect_in", TC_ACT_UNSPEC);
+        let _links = [
+            connect().attach_to(site.pods_cgroup(), Kind::CONNECT4),
+            classifier().attach(site, site.ifindex(interface), Hook::Ingress),
+        ];
+        site.bpftool(&format!(
+            "cgroup attach {} connect4 pinned {} multi",
+            site.root_cgroup().path().display(),
+            connect().pin().display()
+        ));
+        site.sh(&format!(
+            "tc qdisc add dev {interface} clsact
+             tc filter add dev {interface} ingress pref 1 bpf direct-action object-pinned {}",
+            classifier().pin().display()
+        ));
+        let attached = || {
+            let on_cgroups = [site.cgroup_programs(), site.pod_programs()].concat();
+            let on_veth = programs(site, interface, Hook::Ingress).into_iter();
+            let ids = on_cgroups.into_iter().map(|program| program.id);
+            ids.chain(on_veth.map(|program| program.id.into()))
+                .collect::<BTreeSet<_>>()
+        };
+        let others = attached();
+        assert_eq!(others.len(), 4);
+
+        for mechanism in ["--tc-attach=tcx", "--tc-attach=clsact"] {
+            let loader = site.launch().args(BOTH_PATHS).args([mechanism]).start();
+            site.assert_calls(Reached(agent.id()));
+            loader.terminate();
+            let all = attached();
+            assert!(
+                all.is_superset(&others),
+                "{others:?} are not all in {all:?}"
+            );
+
+            let uninstalled = site.cli(&["uninstall"]);
+
+            assert_eq!(attached(), others);
+            for id in all.difference(&others) {
+                assert_says(&uninstalled.stderr, &[&format!("detached program {id} ")]);
+            }
+            assert_says(&uninstalled.ok(), &["nothing of consul-redirect is left"]);
+        }
     });
 }
