@@ -7,7 +7,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use lab::bpf::Hook;
-use lab::{Fault, FaultProxy, Refused, eventually, json, scratch, tools, wait_until};
+use lab::{Fault, FaultProxy, Refused, Shape, eventually, json, scratch, tools, wait_until};
 
 use crate::kernel::{assert_attached_once, attachments, empty, entries, programs};
 use crate::patched::{LIFETIME, with_lifetime};
@@ -194,6 +194,31 @@ fn detached_programs_and_emptied_maps_are_repaired_and_counted() {
         assert_attached_once(site, site.attach);
         site.assert_served_by(&agent);
     });
+}
+
+/// Only an audit puts a pin back, so a filter that returns before the pin did not wait for one.
+#[test]
+fn a_deleted_filter_is_put_back_without_an_audit() {
+    let site = &Site::new(Shape::Routed, Attach::Clsact);
+    site.serve();
+    let (node, interface) = (&site.node, site.pod.interface());
+    let (pin, open) = (
+        node.pin("maps/ports"),
+        site.calls_from(&site.pod, STATS)[0].connect(),
+    );
+    open.echo(1000).unwrap();
+
+    let returns_first = |_| {
+        wait_until("the pin", || pin.exists());
+        fs::remove_file(&pin).unwrap();
+        node.sh(&format!("tc filter delete dev {interface} egress"));
+        let filters = format!("tc filter show dev {interface} egress");
+        wait_until("the filter", || node.sh(&filters).contains("redirect_out"));
+        !pin.exists()
+    };
+
+    assert!((0..8).any(returns_first), "each repair came with an audit");
+    open.echo(1000).unwrap();
 }
 
 #[test]

@@ -107,6 +107,8 @@ impl Placement {
         is_done: impl Fn(u32) -> bool,
         repairs: &mut Repairs,
     ) -> Result<()> {
+        // A busy loop never waits in `has_work`.
+        self.check_changed_filters();
         stale.extend((self.host.deferred().chain(self.inside.deferred())).map(|(index, _)| index));
         for &index in stale.iter() {
             self.place_on_host(node, index, is_done(index))?;
@@ -206,14 +208,8 @@ impl Placement {
     /// Queues some hooks for a check. Returns whether that completes a round.
     pub(super) fn audit(&mut self) -> bool {
         self.young.retain(|_, since| since.elapsed() < YOUTH);
-        let mut suspects = BTreeSet::from_iter(self.young.keys().copied());
-        for change in self.filters.receive() {
-            match change {
-                Some(clsact::Change(ifindex)) => suspects.extend(ifindex),
-                None => suspects.extend(self.host.sites()),
-            }
-        }
-        suspects.into_iter().for_each(|veth| self.check(veth));
+        let young: Vec<_> = self.young.keys().copied().collect();
+        young.into_iter().for_each(|veth| self.check(veth));
 
         self.host.check_detached();
         self.inside.check_detached();
@@ -230,11 +226,27 @@ impl Placement {
     }
 
     /// Completes when there is something for [`Self::work`] to do.
-    pub(super) async fn has_work(&self) {
-        select! {
-            () = self.host.has_work() => {}
-            () = self.inside.has_work() => {}
+    pub(super) async fn has_work(&mut self) {
+        loop {
+            self.check_changed_filters();
+            select! {
+                () = self.host.has_work() => return,
+                () = self.inside.has_work() => return,
+                () = self.filters.ready() => {}
+            }
         }
+    }
+
+    /// Queues a check of each interface whose filters the kernel says have changed.
+    fn check_changed_filters(&mut self) {
+        let mut suspects = BTreeSet::new();
+        for change in self.filters.receive() {
+            match change {
+                Some(clsact::Change(ifindex)) => suspects.extend(ifindex),
+                None => suspects.extend(self.host.sites()),
+            }
+        }
+        suspects.into_iter().for_each(|veth| self.check(veth));
     }
 }
 
