@@ -109,6 +109,8 @@ pub(crate) type Lent = BTreeMap<String, OwnedFd>;
 
 pub(crate) struct Object {
     maps: Vec<(&'static str, Pinned)>,
+    /// The other object's maps that its programs use.
+    borrowed: Lent,
     _log: Option<Relay>,
 }
 
@@ -123,7 +125,7 @@ impl Object {
         Self::load_onto(Lent::new(), elf, pins, programs, switches)
     }
 
-    /// Like [`Self::load`], with maps of the other object that need not be pinned yet.
+    /// Like [`Self::load`], onto another object's `maps`, whatever has become of their pins.
     pub(crate) fn load_onto<const N: usize>(
         mut maps: Lent,
         elf: &Elf,
@@ -138,9 +140,9 @@ impl Object {
         if let Some(log) = object.maps.get_mut("log").filter(|_| !is_logging) {
             log.set_max_entries(rustix::param::page_size() as u32);
         }
-        let mut pinned = open_pinned_maps(elf, &object, pins)?;
+        let mut pinned = open_pinned_maps(elf, &object, pins, &maps)?;
         for (&name, map) in &pinned {
-            (maps.entry(name.to_owned())).or_insert(map.as_fd().try_clone_to_owned()?);
+            maps.insert(name.to_owned(), map.as_fd().try_clone_to_owned()?);
         }
         let mut linked = Linked::new(object, maps)?;
 
@@ -157,21 +159,37 @@ impl Object {
         });
         let mut maps: Vec<_> = maps.collect::<Result<_>>()?;
         maps.extend(elf.pins().filter_map(|name| pinned.remove_entry(name)));
+        let borrowed = elf
+            .borrowed
+            .iter()
+            .map(|&name| Ok((name.to_owned(), take(name)?)));
+        let borrowed = borrowed.collect::<Result<_>>()?;
         let log = (is_logging.then(|| Relay::start(typed(take("log")?)?))).transpose()?;
         drop(linked);
         crate::system::release_free_memory();
         Ok((
-            Self { maps, _log: log },
+            Self {
+                maps,
+                borrowed,
+                _log: log,
+            },
             loaded
                 .try_into()
                 .map_err(|_| anyhow!("a program is missing"))?,
         ))
     }
 
-    /// Those of its maps that `elf` borrows.
+    /// Those of the maps that its programs use which `elf` uses too.
     pub(crate) fn lend(&self, elf: &Elf) -> Result<Lent> {
-        let lend = |&name: &&str| Ok((name.to_owned(), self.map_fd(name)?.try_clone_to_owned()?));
-        elf.borrowed.iter().map(lend).collect()
+        let own = self.maps.iter().map(|(name, map)| (*name, map.as_fd()));
+        let borrowed = self
+            .borrowed
+            .iter()
+            .map(|(name, map)| (name.as_str(), map.as_fd()));
+        own.chain(borrowed)
+            .filter(|(name, _)| elf.maps.iter().chain(elf.borrowed).any(|used| used == name))
+            .map(|(name, map)| Ok((name.to_owned(), map.try_clone_to_owned()?)))
+            .collect()
     }
 
     /// A typed handle of its own on one of the pinned maps.
@@ -224,15 +242,17 @@ fn typed<T: TryFrom<Map, Error = aya::maps::MapError>>(fd: OwnedFd) -> Result<T>
     Ok(Map::from_map_data(MapData::from_fd(fd)?)?.try_into()?)
 }
 
-/// The maps that have a pin, those of earlier releases included. Each must have the right shape.
+/// The maps that are not `lent` and have a pin, those of earlier releases included. Each must have the right shape.
 fn open_pinned_maps(
     elf: &Elf,
     object: &aya_obj::Object,
     pins: &Pins,
+    lent: &Lent,
 ) -> Result<BTreeMap<&'static str, Pinned>> {
     let mut pinned = BTreeMap::new();
     let mut shapes = Vec::new();
-    for &name in elf.maps.iter().chain(elf.borrowed) {
+    let names = elf.maps.iter().chain(elf.borrowed);
+    for &name in names.filter(|&&name| !lent.contains_key(name)) {
         let map =
             (object.maps.get(name)).with_context(|| format!("the object has no map {name}"))?;
         let (flags, key, value) = (map.map_flags(), map.key_size(), map.value_size());

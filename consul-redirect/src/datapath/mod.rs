@@ -219,10 +219,6 @@ impl Datapath {
         sandboxes: &Sandboxes,
         listed: &[IpAddr],
     ) -> Result<()> {
-        if self.packet.loaded().is_none() {
-            // The programs for pods find the frontends through their pin.
-            self.socket.object.ensure_pins(&mut self.repairs)?;
-        }
         let packet = self.packet.turn_on(
             &self.socket.object,
             &self.pins,

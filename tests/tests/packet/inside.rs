@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use lab::bpf::Hook;
-use lab::{Host, Pod, Reached, Refused, Shape, Signal, Value, assert_says, eventually};
+use lab::bpf::{Hook, detach_link};
+use lab::{Host, Pod, Reached, Refused, Shape, Signal, Value, assert_says, eventually, wait_until};
 
 use crate::kernel::{entries, map};
 use crate::site::{Attach, GOSSIP, STATS, Site, on_every_site};
@@ -58,6 +58,46 @@ fn they_serve_by_themselves_and_count_each_call_once() {
         assert_eq!(counts, [4, 4]);
         site.loader().signal(Signal::CONT);
         site.node.assert_ready(&site.launch());
+    });
+}
+
+#[test]
+fn they_share_the_loaders_maps_though_pins_are_missing_when_they_first_load() {
+    on_every_site(|site| {
+        let agent = site.serve();
+        let pins = site.node.pins().into_iter();
+        let shared = ["redirects", "frontends", "guards"];
+        let pins: Vec<_> = pins
+            .filter(|pin| shared.iter().any(|name| pin.ends_with(name)))
+            .collect();
+        // An audit would put them back, so begin just after one.
+        fs::remove_file(&pins[0]).unwrap();
+        wait_until("an audit", || pins[0].exists());
+        site.loader().signal(Signal::STOP);
+        pins.iter().for_each(|pin| fs::remove_file(pin).unwrap());
+        let pod = site.node.pod();
+        site.imitate_cilium(&pod);
+        site.loader().signal(Signal::CONT);
+
+        eventually(
+            || site.interface(pod.interface(), "placement"),
+            Some("pod".into()),
+        );
+        eventually(|| programs_in(&pod), 2);
+        site.loader().kill();
+        // So that only the hooks inside can serve it.
+        let (interface, ifindex) = (pod.interface(), site.node.ifindex(pod.interface()));
+        match site.attach {
+            Attach::Tcx => detach_link(&site.node.pin(&format!("tcx/{ifindex}-ingress"))),
+            Attach::Clsact => drop(
+                site.node
+                    .sh(&format!("tc filter delete dev {interface} ingress")),
+            ),
+        }
+
+        for call in site.calls_from(&pod, STATS) {
+            call.assert_reaches(agent.id());
+        }
     });
 }
 

@@ -3,16 +3,15 @@
 //! Most nodes have no such hook, and are spared the verifier's time: they are loaded for the first.
 
 use std::{
-    collections::BTreeSet,
     os::fd::{AsFd as _, OwnedFd},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 
 use crate::{
     bpf::{
-        object::{Object, PACKET, Program},
+        object::{Lent, Object, PACKET, Program},
         pins::Pins,
         repairs::{Repair, Repairs},
         sys, trampoline,
@@ -27,8 +26,8 @@ const RETRY_DELAY: Duration = Duration::from_secs(30);
 pub(crate) struct PodPrograms {
     pins: Pins,
     array: OwnedFd,
-    /// The IDs of the maps that they must share with the node's programs.
-    maps: BTreeSet<u32>,
+    /// The maps of the node's programs, which they share.
+    maps: Lent,
     state: State,
 }
 
@@ -48,7 +47,7 @@ impl PodPrograms {
         Ok(Self {
             pins: pins.clone(),
             array: object.map_fd("pod_programs")?.try_clone_to_owned()?,
-            maps: object.map_ids()?,
+            maps: object.lend(&PACKET)?,
             state: State::Unneeded,
         })
     }
@@ -72,8 +71,12 @@ impl PodPrograms {
     }
 
     fn load(&mut self) -> Result<()> {
-        let (object, programs) = Object::load(&PACKET, &self.pins, NAMES, &[])?;
-        ensure!(object.map_ids()? == self.maps, "the maps are not pinned");
+        let maps = self
+            .maps
+            .iter()
+            .map(|(name, map)| Ok((name.clone(), map.try_clone()?)));
+        let maps = maps.collect::<Result<_>>()?;
+        let (object, programs) = Object::load_onto(maps, &PACKET, &self.pins, NAMES, &[])?;
         self.fill(&programs)?;
         self.state = State::Loaded(object, programs);
         Ok(())
