@@ -1,6 +1,6 @@
 //! Brings a kernel map to a wanted content, by difference.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, io::ErrorKind, thread, time::Duration};
 
 use anyhow::{Context as _, Result};
 use aya::{
@@ -38,6 +38,10 @@ impl<S: Store> SyncedMap<S> {
         self.known.get(key)
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.known.len()
+    }
+
     /// Notes a repair if someone else has changed the map. The next write puts it right.
     pub(crate) fn audit(&mut self, repairs: &mut Repairs) -> Result<()> {
         let actual = read(self.name, &self.store)?;
@@ -63,12 +67,12 @@ impl<S: Store> SyncedMap<S> {
         match value {
             _ if self.known.get(&key) == value.as_ref() => {}
             Some(value) => {
-                (self.store.put(key, value))
+                waiting_for_memory(|| self.store.put(key, value))
                     .with_context(|| format!("cannot write to map {}", self.name))?;
                 self.known.insert(key, value);
             }
             None => match self.store.delete(key) {
-                Err(error) if !is_absent(&error) => {
+                Err(error) if !is_kind(&error, ErrorKind::NotFound) => {
                     return Err(error)
                         .with_context(|| format!("cannot delete from map {}", self.name));
                 }
@@ -85,8 +89,26 @@ fn read<S: Store>(name: &str, store: &S) -> Result<BTreeMap<S::Key, S::Value>> {
         .with_context(|| format!("cannot read map {name}"))
 }
 
-fn is_absent(error: &MapError) -> bool {
-    matches!(error, MapError::SyscallError(call) if call.io_error.kind() == std::io::ErrorKind::NotFound)
+/// Repeats an update of a map for as long as it finds no memory, up to half a second.
+///
+/// The kernel takes elements from a small pool that it refills in the background. Thousands of updates
+/// in a row can drain that, however much memory is free.
+pub(crate) fn waiting_for_memory(
+    mut update: impl FnMut() -> Result<(), MapError>,
+) -> Result<(), MapError> {
+    for milliseconds in [1, 2, 4, 8, 16, 32, 64, 128, 256] {
+        match update() {
+            Err(error) if is_kind(&error, ErrorKind::OutOfMemory) => {
+                thread::sleep(Duration::from_millis(milliseconds));
+            }
+            result => return result,
+        }
+    }
+    update()
+}
+
+fn is_kind(error: &MapError, kind: ErrorKind) -> bool {
+    matches!(error, MapError::SyscallError(call) if call.io_error.kind() == kind)
 }
 
 /// Only the keys are ours. The programs count in the values.

@@ -7,7 +7,10 @@ use anyhow::{Context as _, Result};
 use aya::maps::{HashMap, MapData};
 use consul_redirect_ebpf::CHECKPOINT_PIECE;
 
-use crate::model::checkpoint::{Checkpoint, Stored};
+use crate::{
+    bpf::synced::waiting_for_memory,
+    model::checkpoint::{Checkpoint, Stored},
+};
 
 const HEAD: [u32; 2] = [0, 0];
 
@@ -38,6 +41,12 @@ impl CheckpointMap {
 
     /// On failure no document is left, as an outdated one would be trusted by the next loader.
     pub(super) fn write(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        // A document that takes over half of the map fits only once the last one is gone.
+        self.replace(checkpoint)
+            .or_else(|_| self.replace(checkpoint))
+    }
+
+    fn replace(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let generation = self
             .head()
             .and_then(|(last, _)| last.checked_add(1))
@@ -55,10 +64,12 @@ impl CheckpointMap {
     fn write_generation(&mut self, generation: u32, checkpoint: &Checkpoint) -> Result<()> {
         let document = serde_json::to_vec(checkpoint)?;
         for (piece, bytes) in (0..).zip(document.chunks(CHECKPOINT_PIECE)) {
-            self.0.insert([generation, piece], padded(bytes), 0)?;
+            waiting_for_memory(|| self.0.insert([generation, piece], padded(bytes), 0))?;
         }
         let head = [generation, document.len().try_into()?].map(u32::to_le_bytes);
-        Ok(self.0.insert(HEAD, padded(head.as_flattened()), 0)?)
+        Ok(waiting_for_memory(|| {
+            self.0.insert(HEAD, padded(head.as_flattened()), 0)
+        })?)
     }
 
     fn head(&self) -> Option<(u32, u32)> {

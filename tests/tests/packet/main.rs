@@ -21,6 +21,7 @@ mod flows;
 mod inside;
 mod interfaces;
 mod lifecycle;
+mod limits;
 mod malformed;
 mod neighbours;
 mod outcomes;

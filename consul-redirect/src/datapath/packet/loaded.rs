@@ -130,8 +130,8 @@ impl Loaded {
         if self.is_all_stale || !served().eq(&self.served) {
             let served = Vec::from_iter(served().cloned());
             self.maps.add_ports(&served, repairs)?;
-            self.maps.add_ranges(&served)?;
-            (self.served, self.has_spare_ranges) = (served, true);
+            self.has_spare_ranges |= self.maps.add_ranges(&served, &self.served)?;
+            self.served = served;
         }
         self.is_all_stale = false;
         Ok(())

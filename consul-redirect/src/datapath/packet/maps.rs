@@ -1,6 +1,9 @@
 //! The maps that only the packet path reads: roles, ports, allowed ranges and the pods' addresses.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Instant,
+};
 
 use anyhow::{Context as _, Result};
 use aya::maps::{Array, LpmTrie, MapData};
@@ -20,9 +23,16 @@ use crate::{
     node::devices::Device,
 };
 
+/// Audits read no more ranges than this in a second, on average. The most that there can be are then
+/// read every 2 min. Read at each audit, they would leave the loop no time to follow agents.
+const RANGES_PER_SECOND: u64 = 2200;
+
 pub(super) struct Maps {
     interfaces: Table<u32, Interface>,
     allowed: SyncedMap<LpmTrie<MapData, AllowedKey, u8>>,
+    /// When `allowed` was last read, and whether it has been written since.
+    ranges_read_at: Instant,
+    are_ranges_written: bool,
     pod_addresses: SyncedMap<LpmTrie<MapData, PodAddressKey, u8>>,
     /// Which veth wants which keys of `pod_addresses`.
     prefixes: Relation<u32, (PodAddressKey, u32)>,
@@ -37,6 +47,8 @@ impl Maps {
         Ok(Self {
             interfaces: Table::new(object, ROLES)?,
             allowed: SyncedMap::new("allowed", object.map("allowed")?)?,
+            ranges_read_at: Instant::now(),
+            are_ranges_written: false,
             pod_addresses: SyncedMap::new("pod_addresses", object.map("pod_addresses")?)?,
             prefixes: Relation::default(),
             may_have_strays: true,
@@ -48,7 +60,11 @@ impl Maps {
     /// Notes what others have changed. Writing every interface and range again puts it right.
     pub(super) fn audit(&mut self, repairs: &mut Repairs) -> Result<()> {
         self.may_have_strays = true;
-        self.allowed.audit(repairs)?;
+        if self.ranges_read_at.elapsed().as_secs() >= self.allowed.len() as u64 / RANGES_PER_SECOND
+        {
+            self.allowed.audit(repairs)?;
+            (self.ranges_read_at, self.are_ranges_written) = (Instant::now(), false);
+        }
         self.interfaces.audit(repairs)?;
         self.pod_addresses.audit(repairs)
     }
@@ -104,14 +120,28 @@ impl Maps {
         Ok(())
     }
 
-    /// Other ranges stay until [`Self::prune_ranges`], so that a change leaves no gap, unless the
-    /// map is full.
-    pub(super) fn add_ranges(&mut self, served: &[Redirect]) -> Result<()> {
+    /// Adds the ranges of `served`, unless they are those of `last`, which the map is known to have.
+    /// Returns whether it may now have others.
+    ///
+    /// Those stay until [`Self::prune_ranges`], so that a change leaves no gap, unless the map is full.
+    pub(super) fn add_ranges(&mut self, served: &[Redirect], last: &[Redirect]) -> Result<bool> {
+        let is_alike = |(new, old): (&Redirect, &Redirect)| {
+            new.frontend == old.frontend && new.allow_from == old.allow_from
+        };
+        if self.are_ranges_written
+            && served.len() == last.len()
+            && served.iter().zip(last).all(is_alike)
+        {
+            return Ok(false);
+        }
+        self.are_ranges_written = false;
         let wanted = ranges(served);
         self.allowed.write(&wanted).or_else(|_| {
             self.allowed.retain(|key| wanted.contains_key(key))?;
             self.allowed.write(&wanted)
-        })
+        })?;
+        self.are_ranges_written = true;
+        Ok(true)
     }
 
     pub(super) fn prune_ranges(&mut self, served: &[Redirect]) -> Result<()> {
