@@ -163,7 +163,9 @@ impl Ends {
             .into_iter()
             .try_for_each(|(mut from, mut to)| {
                 from.write_all(&[1])?;
-                to.read_exact(&mut [0])
+                to.read_exact(&mut [0])?;
+                // A delayed ACK could arrive after a flush, and give netfilter its entry back.
+                SockRef::from(to).set_tcp_quickack(true)
             })
     }
 
