@@ -8,6 +8,11 @@ use lab::{Lab, Value, assert_says, json};
 
 const WARNING: &str = "a client-side patch leaves hostPort";
 
+/// On the shared API server, another scenario's release would refuse ports that it does not serve.
+fn unguarded_lab() -> Lab {
+    Lab::with_private_api(&[])
+}
+
 /// Installs an agent with these ports, then strips and restores it by client-side patches. Asserts
 /// that the strip warns just if they go wrong, and that its commands mend that. Returns whether it warned.
 fn strip_and_restore(lab: &Lab, deployer: Deployer, ports: &Value) -> bool {
@@ -120,7 +125,7 @@ fn port(number: u16, protocol: &str, host_port: Option<u16>) -> Value {
 
 #[test]
 fn the_commands_that_it_prints_mend_what_each_tool_gets_wrong() {
-    let lab = Lab::start();
+    let lab = unguarded_lab();
     let ports = json!([
         {"containerPort": 80, "hostPort": 8080, "hostIP": "127.0.0.1", "name": "http"},
         port(53, "TCP", Some(53)),
@@ -133,7 +138,7 @@ fn the_commands_that_it_prints_mend_what_each_tool_gets_wrong() {
 
 #[test]
 fn it_warns_only_of_a_host_port_that_follows_another_port_of_its_number() {
-    let lab = Lab::start();
+    let lab = unguarded_lab();
     for (ports, is_confused) in [
         ([port(53, "TCP", None), port(53, "UDP", Some(53))], true),
         ([port(53, "TCP", Some(53)), port(53, "UDP", None)], false),
