@@ -9,7 +9,7 @@ use std::{
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 
-use super::verdict::Summary;
+use super::{problem::Problem, verdict::Summary};
 use crate::{
     model::{
         census::{Census, DaemonSet, Host, Resident, Workload},
@@ -133,6 +133,31 @@ impl<'a> Forecast<'a> {
         host.pods.iter().any(|it| self.rule_for(it).is_some())
     }
 
+    /// For each suspect, the first problem that `judge` finds with a redirect that may have callers.
+    /// No node is planned once there is no suspect left.
+    pub(super) fn blame<T: Copy>(
+        &self,
+        suspects: impl IntoIterator<Item = T>,
+        judge: impl Fn(T, &Entry, &Backend, &Resident) -> Option<Problem>,
+    ) -> Vec<Problem> {
+        let mut suspects: Vec<_> = suspects.into_iter().collect();
+        let (mut sites, mut problems) = (self.sites(), Vec::new());
+        while !suspects.is_empty()
+            && let Some(site) = sites.next()
+        {
+            let dialled = (site.redirects()).filter(|(entry, _, agent)| is_dialled(entry, agent));
+            for (entry, backend, agent) in dialled {
+                suspects.retain(|&suspect| {
+                    let problem = judge(suspect, entry, backend, agent);
+                    let is_clear = problem.is_none();
+                    problems.extend(problem);
+                    is_clear
+                });
+            }
+        }
+        problems
+    }
+
     /// The DaemonSets whose pods a rule selects, whether or not they have any.
     pub(super) fn daemon_sets(&self) -> impl Iterator<Item = &'a DaemonSet> {
         (self.census.daemon_sets.iter()).filter(|set| self.rule_for(&set.template).is_some())
@@ -232,15 +257,11 @@ pub(super) fn host_ports(resident: &Resident) -> impl Iterator<Item = &Container
 }
 
 pub(super) fn host_port_at(resident: &Resident, frontend: Frontend) -> Option<&ContainerPort> {
-    let Frontend { address, protocol } = frontend;
-    host_ports(resident).find(|port| {
-        (port.host_port, port.protocol) == (Some(address.port()), protocol)
-            && port.host_ip.is_none_or(|ip| ip == address.ip())
-    })
+    host_ports(resident).find(|port| port.is_mapped_from(frontend))
 }
 
 /// Whether a frontend may have callers. A rule for Consul has three ports, and most agents declare two.
-pub(super) fn is_dialled(entry: &Entry, agent: &Resident) -> bool {
+fn is_dialled(entry: &Entry, agent: &Resident) -> bool {
     entry.is_declared || agent.pod.ports.is_empty()
 }
 

@@ -11,7 +11,7 @@ use std::{
 use kube::core::{Expression, SelectorExt as _};
 
 use super::{
-    forecast::{Forecast, host_port_at, is_dialled, port_of},
+    forecast::{Forecast, host_port_at, port_of},
     problem::{Cause, Problem},
 };
 use crate::model::{
@@ -23,55 +23,41 @@ use crate::model::{
 
 pub(super) fn examine(forecast: &Forecast<'_>) -> Vec<Problem> {
     let policies = &forecast.census.policies;
-    let mut suspects: Vec<_> = (policies.iter())
-        .filter(|policy| ways_to_nodes(policy).next().is_some())
-        .collect();
+    let suspects = (policies.iter()).filter(|policy| ways_to_nodes(policy).next().is_some());
     let mut by_namespace = BTreeMap::<_, Vec<_>>::from([(&None, Vec::new())]);
     for policy in policies {
         (by_namespace.entry(&policy.namespace).or_default()).push(policy);
     }
-    let mut problems = Vec::new();
-    for site in forecast.sites() {
-        if suspects.is_empty() {
-            break;
+    forecast.blame(suspects, |policy, entry, backend, agent| {
+        let Frontend { address, protocol } = entry.frontend;
+        let reaches_node = ways_to_nodes(policy).any(|(allowance, peer)| {
+            (matches!(peer, Peer::Host) || has_ip(peer, address.ip()))
+                && has_port(allowance, protocol, address.port(), None)
+        });
+        // Policies add up: another that selects all of this one's pods may let the call through.
+        let reaches_agent = || {
+            (by_namespace[&policy.namespace].iter())
+                .chain(&by_namespace[&None])
+                .filter(|other| other.pods.iter().all(|label| policy.pods.contains(label)))
+                .any(|other| allows(other, protocol, backend.address, agent))
+        };
+        if !reaches_node || reaches_agent() {
+            return None;
         }
-        for (entry, backend, agent) in site.redirects() {
-            let Frontend { address, protocol } = entry.frontend;
-            let reaches_node = |policy: &EgressPolicy| {
-                ways_to_nodes(policy).any(|(allowance, peer)| {
-                    (matches!(peer, Peer::Host) || has_ip(peer, address.ip()))
-                        && has_port(allowance, protocol, address.port(), None)
-                })
-            };
-            // Policies add up: another that selects all of this one's pods may let the call through.
-            let reaches_agent = |policy: &EgressPolicy| {
-                (by_namespace[&policy.namespace].iter())
-                    .chain(&by_namespace[&None])
-                    .filter(|other| other.pods.iter().all(|label| policy.pods.contains(label)))
-                    .any(|other| allows(other, protocol, backend.address, agent))
-            };
-            let is_guilty = |policy: &mut &EgressPolicy| {
-                is_dialled(entry, agent) && reaches_node(policy) && !reaches_agent(policy)
-            };
-            problems.extend(suspects.extract_if(.., is_guilty).map(|policy| {
-                let message = format!(
-                    "{policy} lets pods dial the node at {}, but not {}, which is what it would see",
-                    port_of(entry.frontend),
-                    agent.workload
-                );
-                let fix = format!(
-                    "allow egress to the agents' pods ({}) on port {}",
-                    forecast.describe_agents(forecast.rule(entry)),
-                    backend.address.port()
-                );
-                // With no hostPort, there is no call that works today and would not then.
-                Problem::failure(Cause::NetworkPolicy, message, fix)
-                    .about(policy)
-                    .warning_if(host_port_at(agent, entry.frontend).is_none())
-            }));
-        }
-    }
-    problems
+        let message = format!(
+            "{policy} lets pods dial the node at {}, but not {}, which is what it would see",
+            port_of(entry.frontend),
+            agent.workload
+        );
+        let fix = format!(
+            "allow egress to the agents' pods ({}) on port {}",
+            forecast.describe_agents(forecast.rule(entry)),
+            backend.address.port()
+        );
+        let problem = Problem::failure(Cause::NetworkPolicy, message, fix).about(policy);
+        // With no hostPort, there is no call that works today and would not then.
+        Some(problem.warning_if(host_port_at(agent, entry.frontend).is_none()))
+    })
 }
 
 /// The peers that may be a node, each with its allowance.

@@ -7,44 +7,34 @@ use std::net::SocketAddr;
 
 use super::{
     amend::Amendment,
-    forecast::{Forecast, is_dialled, port_of},
+    forecast::{Forecast, port_of},
     problem::{Cause, Problem},
 };
 use crate::model::{callers::Need, egress::Exemptions, plan::Paths, rules::PodPath};
 
 pub(super) fn examine(forecast: &Forecast<'_>) -> Vec<Problem> {
-    let mut suspects: Vec<_> = forecast.census.sidecars.iter().collect();
-    let mut problems = Vec::new();
-    for site in forecast.sites() {
-        if suspects.is_empty() {
-            break;
+    let suspects = &forecast.census.sidecars;
+    forecast.blame(suspects, |(caller, exemptions), entry, backend, agent| {
+        let is_caught = matches!(entry.paths(), Some(Paths::Socket | Paths::Both))
+            && !captures(exemptions, entry.frontend.address)
+            && captures(exemptions, backend.address);
+        if !is_caught {
+            return None;
         }
-        for (entry, backend, agent) in site.redirects() {
-            let is_caught = |(_, exemptions): &mut (_, &Exemptions)| {
-                matches!(entry.paths(), Some(Paths::Socket | Paths::Both))
-                    && is_dialled(entry, agent)
-                    && !captures(exemptions, entry.frontend.address)
-                    && captures(exemptions, backend.address)
-            };
-            problems.extend(suspects.extract_if(.., is_caught).map(|(caller, _)| {
-                let message = format!(
-                    "the sidecar of {caller} lets calls to the node at {} pass, but would capture them once they go to {}",
-                    port_of(entry.frontend),
-                    agent.workload
-                );
-                let fix = format!(
-                    "set `datapath: packet` in rule {}, or exempt port {} from the sidecar",
-                    entry.rule,
-                    backend.address.port()
-                );
-                let change = Amendment::Need(Need::Datapath(PodPath::Packet));
-                Problem::failure(Cause::Sidecar, message, fix)
-                    .about(caller)
-                    .amend(forecast.rule(entry), [change])
-            }));
-        }
-    }
-    problems
+        let message = format!(
+            "the sidecar of {caller} lets calls to the node at {} pass, but would capture them once they go to {}",
+            port_of(entry.frontend),
+            agent.workload
+        );
+        let fix = format!(
+            "set `datapath: packet` in rule {}, or exempt port {} from the sidecar",
+            entry.rule,
+            backend.address.port()
+        );
+        let change = Amendment::Need(Need::Datapath(PodPath::Packet));
+        let problem = Problem::failure(Cause::Sidecar, message, fix).about(caller);
+        Some(problem.amend(forecast.rule(entry), [change]))
+    })
 }
 
 fn captures(exemptions: &Exemptions, address: SocketAddr) -> bool {
