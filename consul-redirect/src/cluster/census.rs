@@ -94,7 +94,7 @@ impl Reader {
 
         let mut reports = Reports::default();
         let mut residents = BTreeMap::<_, Vec<_>>::new();
-        let pods = self.live_pods(None, |node, resident, exemptions| {
+        let pods = self.live_pods(|node, resident, exemptions| {
             (census.sidecars).extend(exemptions.map(|found| (resident.workload.clone(), found)));
             if loaders.is_some_and(|loaders| is_loader(loaders, &resident)) {
                 reports.pods.entry(node).or_default().push(resident.pod);
@@ -150,22 +150,16 @@ impl Reader {
     /// Those that are on a node and have not finished.
     async fn live_pods(
         &self,
-        namespace: Option<&Namespace>,
         mut keep: impl FnMut(String, Resident, Option<Exemptions>),
     ) -> Result<(), Reason> {
-        self.list(
-            PODS,
-            namespace,
-            ListParams::default(),
-            |pod: wire::Pod, _| {
-                let exemptions = pod.exemptions();
-                if let Some((node, resident)) = pod.into_resident()
-                    && !(node.is_empty() || resident.pod.finished)
-                {
-                    keep(node, resident, exemptions);
-                }
-            },
-        )
+        self.list(PODS, None, ListParams::default(), |pod: wire::Pod, _| {
+            let exemptions = pod.exemptions();
+            if let Some((node, resident)) = pod.into_resident()
+                && !(node.is_empty() || resident.pod.finished)
+            {
+                keep(node, resident, exemptions);
+            }
+        })
         .await
     }
 

@@ -262,7 +262,7 @@ impl Loader {
             return;
         }
         let (node, sandboxes) = (&self.addresses, &self.sandboxes);
-        let listed = [&*node.internal, &node.external].concat();
+        let listed = node.listed();
         let veths = planned
             .plan
             .backends()
@@ -310,7 +310,7 @@ impl Loader {
             Some(redirect)
         };
         let redirects: Vec<_> = plan.entries.iter().filter_map(redirect).collect();
-        let listed = [&*self.addresses.internal, &self.addresses.external].concat();
+        let listed = self.addresses.listed();
         let applied =
             beaten.and_then(|()| (self.datapath).apply(&redirects, &mut self.sandboxes, &listed));
         self.faults.apply = self.fault_of(applied);

@@ -50,6 +50,11 @@ pub(crate) struct Node {
 }
 
 impl Node {
+    /// Its addresses, the internal ones first.
+    pub(crate) fn listed(&self) -> Vec<IpAddr> {
+        [&*self.internal, &self.external].concat()
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.internal.is_empty() && self.external.is_empty()
     }

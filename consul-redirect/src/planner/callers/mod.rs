@@ -238,7 +238,7 @@ impl Setting {
 
     /// Whether the rule has `ip` among its addresses whenever the node has.
     fn chooses(&self, rule: &Rule, ip: IpAddr) -> bool {
-        let listed = [&*self.node.internal, &self.node.external].concat();
+        let listed = self.node.listed();
         let floating = Local {
             addresses: [ip].into(),
             ..Local::default()
